@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 from outbox.errors import ConfigError, suggestion
 from outbox.model.outcomes import Verdict
-from outbox.runtime import lanes, wakeups
-from outbox.runtime.change import LANDED, UNKNOWN
+from outbox.runtime import handover, lanes, wakeups
+from outbox.runtime.attempt import Attempt
+from outbox.runtime.change import LANDED, UNKNOWN, Change
 from outbox.runtime.core import Core
 from outbox.runtime.feed import Feed
-from outbox.runtime.runner import Attempt, Candidate, Runner
+from outbox.runtime.runner import Candidate, Runner
 from outbox.runtime.spec import QueueSpec
 from outbox.runtime.tally import ALL_QUEUES, Tally
 
@@ -86,10 +87,13 @@ class Drain:
         if not self._feeds:
             self._report_unhandled()
         wakeups.listeners.add(self._on_hint)
+        if forever and not self._core.store.remote:
+            handover.takers.add(self._take_new)
         try:
             complete = self._claim_until(time.monotonic() + budget)
             self._wind_down()
         finally:
+            handover.takers.discard(self._take_new)
             wakeups.listeners.discard(self._on_hint)
             abandoned = self._runner.abandon()
         if abandoned:
@@ -121,6 +125,19 @@ class Drain:
         if (feed or self._core.stopping) and not self._interrupted:
             self._interrupted = True
             self._runner.interrupt()
+
+    def _take_new(self, creation: Change) -> bool:
+        """Called in the thread that enqueues."""
+        feed, runner = self._feeds.get(creation.spec.name), self._runner
+        if feed is None or feed.spec is not creation.spec or not runner.wheel.acquire(blocking=False):
+            return False
+        try:
+            if self._core.stopping or len(runner.running) >= self._concurrency or not feed.is_caught_up():
+                return False
+            runner.start_new(creation)
+            return True
+        finally:
+            runner.wheel.release()
 
     def _claim_until(self, deadline: float) -> bool:
         finished: list[Attempt] = []

@@ -13,16 +13,6 @@ from outbox.stores.protocol import Row, Span, Store
 Usable = Callable[[list[Row]], list[Row]]
 
 
-def if_at_most_one(store: Store, queue: str, account: str | None) -> list[Row] | None:
-    """What is due, in one read, for a queue that keeps up. None if it has several ready items."""
-    span = lanes.items_of(queue, "ready", account)
-    rows = store.scan(span, 2)
-    if len(rows) > 1:
-        return None
-    places = (position.parse(row.record[span.field]) for row in rows)
-    return rows if all(place is None or place.time <= store.now() for place in places) else []
-
-
 def due_lanes(store: Store, queue: str, account: str | None, usable: Usable) -> Iterator[list[Lane]]:
     """For each priority that has something due, its shards, oldest first. Reads only as far as it is asked."""
     strays: list[Row] = []

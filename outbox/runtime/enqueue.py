@@ -10,7 +10,7 @@ from outbox.model.item import Entry, Receipt
 from outbox.model.record import Record
 from outbox.model.text import describe
 from outbox.model.units import instant, span, whole_number
-from outbox.runtime import writer
+from outbox.runtime import handover, writer
 from outbox.runtime.change import LANDED, UNKNOWN, Change
 from outbox.runtime.core import Core
 from outbox.runtime.randomness import token
@@ -65,9 +65,10 @@ def draft_all(spec: QueueSpec, entries: Iterable[Entry[Any]]) -> list[Draft]:
 
 
 def store_one(core: Core, spec: QueueSpec, entry: Draft) -> Receipt:
-    """`store_all` without the bookkeeping of a batch, which is a good part of a local enqueue's time."""
     change = _creation(core.store, spec, entry)
-    writer.apply(core, [change])
+    may_start = handover.takers and not entry.delay and entry.at is None and entry.blocked is None
+    if not (may_start and handover.is_taken(change)):
+        writer.apply(core, [change])
     if change.status == UNKNOWN:
         raise _failure(spec, [None], change.error) from change.error
     return Receipt(entry.id, entry.key, change.status != LANDED)

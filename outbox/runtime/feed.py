@@ -6,13 +6,16 @@ import time
 from collections import deque
 from itertools import chain
 
+from outbox.errors import OutboxError
 from outbox.model.position import priority_of
 from outbox.runtime import due, meta
+from outbox.runtime.attempt import check_overruns
 from outbox.runtime.change import LOST, Change
 from outbox.runtime.core import Core
-from outbox.runtime.runner import Candidate, check_overruns, is_suspect, suspect_slot
+from outbox.runtime.runner import Candidate
 from outbox.runtime.screening import screen
 from outbox.runtime.spec import QueueSpec
+from outbox.runtime.suspects import Suspects, is_suspect, suspect_slot
 from outbox.runtime.tally import Tally
 from outbox.runtime.turns import Turns
 from outbox.stores.protocol import Row
@@ -44,11 +47,10 @@ class Feed:
         self._most_ahead = _READ_AHEAD_ROUNDS * concurrency if reads_ahead else 0
         self._turns = Turns(self._store, spec.name) if self._store.remote and account is None else None
         self._ahead: deque[Row] = deque()
-        self._suspects: deque[Row] = deque()  # read, but waiting for the one slot that they share
+        self._suspects = Suspects()
         self._read_at = 0.0
         self._recent: deque[tuple[float, int]] = deque()
         self._hint = math.inf
-        self._has_suspect = False
         self._prepared = False
         # One claim goes first and alone: if other workers are at the same items, that is all it costs.
         self._is_probing = self._turns is not None
@@ -59,7 +61,7 @@ class Feed:
 
     @property
     def has_rows(self) -> bool:
-        return bool(self._ahead or (self._suspects and not suspect_slot.locked()))
+        return bool(self._ahead) or self._suspects.one_may_start
 
     def next_look(self) -> float:
         return 0 if self.has_rows or self._hint < math.inf else self.look_at
@@ -72,8 +74,8 @@ class Feed:
         ):
             self._drop()
         check_overruns(self.spec)
-        if not self._ahead and self._suspects and self._hint == math.inf and now < self.look_at:
-            self._ahead.append(self._suspects.popleft())
+        if not self._ahead and self._suspects.waiting and self._hint == math.inf and now < self.look_at:
+            self._ahead.append(self._suspects.waiting.popleft())
         elif not self._ahead:
             while self._recent and self._recent[0][0] < now - self._poll:
                 self._recent.popleft()
@@ -86,6 +88,16 @@ class Feed:
         self._is_probing = self._is_probing and not candidates
         self._recent.append((now, len(candidates)))
         return candidates
+
+    def is_caught_up(self) -> bool:
+        """Whether an item that fell due just now would be the next to start, and could."""
+        store, name = self._store, self.spec.name
+        try:
+            check_overruns(self.spec)
+            waiting = next(due.due_lanes(store, name, self._account, list), None)
+            return waiting is None and not meta.read_paused(store, name)
+        except OutboxError:  # `take` meets the same error, and reports it
+            return False
 
     def note(self, claim: Change) -> None:
         if claim.status == LOST:
@@ -108,7 +120,7 @@ class Feed:
         self.look_at = 0
 
     def _read(self, wanted: int) -> None:
-        self._hint, self._has_suspect, self.is_waiting = math.inf, False, False
+        self._hint, self.is_waiting = math.inf, False
         self._suspects.clear()
         if not self._prepared:
             self._store.prepare(self.spec.name)
@@ -124,11 +136,6 @@ class Feed:
 
     def _due_rows(self, wanted: int) -> list[Row]:
         store, turns = self._store, self._turns
-        if (
-            not store.remote
-            and (only := due.if_at_most_one(store, self.spec.name, self._account)) is not None
-        ):
-            return [] if not only or meta.read_paused(store, self.spec.name) else self._usable(only)
         groups = due.due_lanes(store, self.spec.name, self._account, self._usable)
         first = None
         # An idle queue costs one read. Under contention the turn is checked first, as it is often taken.
@@ -150,12 +157,4 @@ class Feed:
         return rows
 
     def _usable(self, rows: list[Row]) -> list[Row]:
-        usable = []
-        for row in screen(self._core, self.spec, rows, self._tally):
-            if is_suspect(row):
-                if self._has_suspect or suspect_slot.locked():
-                    self._suspects.append(row)
-                    continue
-                self._has_suspect = True
-            usable.append(row)
-        return usable
+        return self._suspects.hold_back(screen(self._core, self.spec, rows, self._tally))

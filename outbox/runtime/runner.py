@@ -5,7 +5,6 @@ import random
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
 from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
@@ -13,41 +12,22 @@ from queue import Empty, SimpleQueue
 from types import MappingProxyType
 from typing import Any
 
-from outbox.errors import InvalidInput, OutboxError
 from outbox.model import transitions
 from outbox.model.outcomes import Outcome, Reject, Retry
+from outbox.model.record import Record
 from outbox.model.units import SECOND
 from outbox.runtime import writer
+from outbox.runtime.attempt import Attempt
 from outbox.runtime.change import LANDED, PENDING, Change, Effect, Transition
 from outbox.runtime.core import Core
-from outbox.runtime.job import Job
-from outbox.runtime.leases import Lease, keeper, renew_all
+from outbox.runtime.leases import keeper, renew_all
 from outbox.runtime.spec import QueueSpec
+from outbox.runtime.suspects import is_suspect, suspect_slot
 from outbox.runtime.tally import Tally
 from outbox.runtime.threads import threads
 from outbox.stores.protocol import Row
 
 NO_VALUES: Mapping[str, Any] = MappingProxyType({})
-
-# Held while this process runs an item whose last lease expired. Such an item may be what killed the
-# process; run beside another of its kind, it would take that one's whole budget with it.
-suspect_slot = threading.Lock()
-
-
-# Handlers that have timed out keep their threads, though not their slots.
-_MOST_OVERRUNNING = 100
-
-
-def check_overruns(spec: QueueSpec) -> None:
-    if len(spec.overrunning) >= _MOST_OVERRUNNING:
-        raise OutboxError(
-            f"{_MOST_OVERRUNNING} handlers of {spec.name} are still running after their timeout, "
-            "so this process starts no more of them; give their blocking calls a timeout"
-        )
-
-
-def is_suspect(row: Row) -> bool:
-    return "lapsed" in row.record
 
 
 @dataclass(slots=True)
@@ -58,31 +38,6 @@ class Candidate:
     row: Row
     values: Mapping[str, Any] | None = None
     even_if_blocked: bool = False
-
-
-class Attempt(Lease):
-    __slots__ = (
-        "coroutine",
-        "deadline",
-        "ending",
-        "raised",
-        "right_to_end",
-        "seconds",
-        "started_at",
-        "suspect",
-    )
-    ending: Change
-
-    def __init__(self, core: Core, spec: QueueSpec, row: Row, asked_at: float, started_at: float) -> None:
-        Lease.__init__(self, core, spec, row, asked_at)
-        self.raised: BaseException | None = None
-        self.coroutine: Future[Any] | None = None
-        self.seconds = 0.0
-        self.started_at = started_at
-        self.deadline = started_at + spec.policy.timeout / SECOND
-        self.suspect = is_suspect(row)
-        # The handler's thread and the timeout race for it; the winner decides how the attempt ends.
-        self.right_to_end = threading.Lock()
 
 
 def settling(spec: QueueSpec, row: Row, outcome: object, *, by_token: bool = False) -> Change:
@@ -116,7 +71,12 @@ class Runner:
         self._core = core
         self._tally = tally
         self._inbox: SimpleQueue[Attempt | None] = SimpleQueue()
+        self._context = copy_context()  # handlers see the driver's variables, whichever thread starts them
+        self._wakes_at = 0.0
         self.running: set[Attempt] = set()
+        # The driver lets go of it only while it waits. Whoever holds it meanwhile may call `start_new`.
+        self.wheel = threading.Lock()
+        self.wheel.acquire()
 
     def interrupt(self) -> None:
         """Ends the wait in `collect`. Safe in a signal handler."""
@@ -128,9 +88,9 @@ class Runner:
         for attempt in finished:
             keeper.release(attempt)
         endings = [attempt.ending for attempt in finished if attempt.ending.status == PENDING]
-        unstarted = dict(zip(claims, candidates, strict=True))
+        unstarted = {claim: c.values or NO_VALUES for claim, c in zip(claims, candidates, strict=True)}
         patience = writer.OUTCOME_PATIENCE_SECONDS if endings else writer.PATIENCE_SECONDS
-        suspects = [claim for claim, candidate in unstarted.items() if is_suspect(candidate.row)]
+        suspects = [claim for claim, c in zip(claims, candidates, strict=True) if is_suspect(c.row)]
         start = partial(self._start, unstarted, time.monotonic())
         try:
             writer.apply(self._core, endings + claims, patience, after_batch=start)
@@ -144,6 +104,27 @@ class Runner:
             self._tally.outcome(attempt.ending, attempt.seconds, attempt.raised)
         return claims
 
+    def start_new(self, creation: Change) -> None:
+        """Stores a new item that is due as already claimed, and starts it."""
+        create, claim = creation.transition, creation.spec.claim
+
+        def create_claimed(nothing: Record, now: int) -> Record | None:
+            record = create(nothing, now)
+            return record and claim(record, record["at"])
+
+        creation.transition = create_claimed
+        asked_at = time.monotonic()
+        try:
+            writer.apply(self._core, [creation])
+        except BaseException:
+            # Ctrl-C tends to arrive just after the commit, which must not leave a lease that nobody holds.
+            writer.verify(self._core, [creation])
+            raise
+        finally:
+            self._start({creation: NO_VALUES}, asked_at)
+            if asked_at + creation.spec.policy.timeout / SECOND < self._wakes_at:
+                self.interrupt()
+
     def collect(self, wait: float, linger: tuple[float, float] = (0, 0)) -> list[Attempt]:
         """Waits for an attempt to end. Then lingers, within these bounds, for others to share its write."""
         finished: list[Attempt] = []
@@ -151,8 +132,7 @@ class Runner:
         until = min(time.monotonic() + wait, next_timeout)
         while not finished or len(finished) < len(self.running):
             try:
-                timeout = min(max(until - time.monotonic(), 0), 60) if self._inbox.empty() else None
-                attempt = self._inbox.get(timeout=timeout)
+                attempt = self._wait(until) if self._inbox.empty() else self._inbox.get()
             except Empty:
                 break
             if attempt is not None:
@@ -174,15 +154,21 @@ class Runner:
             self._forget(attempt)
         return len(abandoned)
 
-    def _start(self, unstarted: dict[Change, Candidate], asked_at: float) -> None:
+    def _wait(self, until: float) -> Attempt | None:
+        self._wakes_at = until
+        self.wheel.release()
+        try:
+            return self._inbox.get(timeout=min(max(until - time.monotonic(), 0), 60))
+        finally:
+            self.wheel.acquire()
+
+    def _start(self, unstarted: dict[Change, Mapping[str, Any]], asked_at: float) -> None:
         now = time.monotonic()
         starting: dict[Attempt, Mapping[str, Any]] = {}
         for claim in [claim for claim in unstarted if claim.status != PENDING]:
-            candidate = unstarted.pop(claim)
+            values = unstarted.pop(claim)
             if row := won(claim):
-                starting[Attempt(self._core, candidate.spec, row, asked_at, now)] = (
-                    candidate.values or NO_VALUES
-                )
+                starting[Attempt(self._core, claim.spec, row, asked_at, now)] = values
             elif claim.landed and claim.record["state"] == "dead":
                 self._tally.outcome(claim)
         if not starting:
@@ -193,10 +179,10 @@ class Runner:
             renew_all(list(late))
         keeper.hold(self._core, list(starting))
         for attempt, values in starting.items():
-            threads.start(copy_context().run, self._execute, attempt, values)
+            threads.start(self._context.copy().run, self._execute, attempt, values)
 
     def _execute(self, attempt: Attempt, values: Mapping[str, Any]) -> None:
-        outcome = Retry("the lease was lost before the start") if attempt.taken else _call(attempt, values)
+        outcome = attempt.call(values)
         if not attempt.right_to_end.acquire(blocking=False):
             attempt.spec.overrunning.discard(attempt)
             return
@@ -236,26 +222,6 @@ class Runner:
         self.running.remove(attempt)
         if attempt.suspect:
             suspect_slot.release()
-
-
-def _call(attempt: Attempt, values: Mapping[str, Any]) -> object:
-    spec = attempt.spec
-    try:
-        try:
-            payload = spec.codec.decode(attempt.row.record["payload"])
-        except InvalidInput as error:
-            return Retry(str(error), code="invalid_payload")
-        assert spec.handler is not None
-        outcome = spec.handler(Job(attempt, payload, values))
-        if hasattr(outcome, "__await__"):
-            attempt.coroutine = threads.on_loop(outcome)
-            outcome = attempt.coroutine.result()
-            if isinstance(outcome, SystemExit | KeyboardInterrupt):
-                raise outcome
-        return outcome
-    except BaseException as error:
-        attempt.raised = error
-        return Retry(error)
 
 
 def _needs_own_commit(attempt: Attempt, outcome: object) -> bool:

@@ -11,11 +11,13 @@ from outbox.model import transitions
 from outbox.model.outcomes import Verdict
 from outbox.model.record import is_sound
 from outbox.runtime import meta, writer
+from outbox.runtime.attempt import check_overruns
 from outbox.runtime.core import Core
 from outbox.runtime.recovery import recovering
-from outbox.runtime.runner import Candidate, Runner, check_overruns, is_suspect, suspect_slot
+from outbox.runtime.runner import Candidate, Runner
 from outbox.runtime.screening import screen
 from outbox.runtime.spec import QueueSpec
+from outbox.runtime.suspects import is_suspect, suspect_slot
 from outbox.runtime.tally import Tally
 from outbox.runtime.wakeups import ensure_task
 from outbox.stores.protocol import ITEMS, Ref, Row

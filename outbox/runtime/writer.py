@@ -50,7 +50,7 @@ def apply(
         pending = [change for change in pending if change.status == PENDING]
         if not pending:
             break
-        verified = _verify(core, pending)
+        verified = verify(core, pending)
         rounds += 1
         overtime = time.monotonic() - give_up
         is_last = overtime >= (0 if rounds >= _FEWEST_ROUNDS else _LONGEST_OVERTIME_SECONDS)
@@ -126,7 +126,8 @@ def _plan(change: Change, now: int) -> Write | None:
         return None
 
 
-def _verify(core: Core, changes: Sequence[Change]) -> bool:
+def verify(core: Core, changes: Sequence[Change]) -> bool:
+    """Reads the items again to learn what became of their changes. False if that read failed."""
     try:
         rows = core.store.read([change.ref for change in changes])
     except Exception as error:

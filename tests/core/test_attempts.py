@@ -8,7 +8,7 @@ import time
 import pytest
 
 from outbox import Ack, Block, LeaseLost, Obsolete, Outbox, Reject, Retry, Snooze
-from outbox.runtime import runner
+from outbox.runtime import attempt
 from tests.support import crash, dead_letter, wait_until
 
 
@@ -303,7 +303,7 @@ def test_a_blocked_item_is_not_run_before_it_is_due(box):
 
 
 def test_overrunning_handlers_are_bounded(box, monkeypatch):
-    monkeypatch.setattr(runner, "_MOST_OVERRUNNING", 3)
+    monkeypatch.setattr(attempt, "_MOST_OVERRUNNING", 3)
     queue, release = box.queue("q", timeout=0.05, backoff=600), threading.Event()
     queue.handler(lambda job: Ack(result=release.wait(60)))
     for n in range(8):
