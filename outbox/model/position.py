@@ -5,7 +5,6 @@ in time order. The shard comes before the time so that rising values spread over
 """
 
 import re
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 from outbox.model.identity import QUEUE_NAME, account_hash
@@ -15,7 +14,6 @@ ACCOUNT_POSITION = "account_position"
 AGE_POSITION = "age_position"
 
 _POSITION = re.compile(rf"((?:[0-9a-f]{{32}}:)?({QUEUE_NAME.pattern})/([a-z]+)/([0-9-])/\d\d/)(\d{{17}})/")
-_parts = itemgetter("queue", "state", "at", "first_due_at", "id")
 _SHARDS = [f"{shard:02}" for shard in range(100)]
 
 
@@ -38,20 +36,18 @@ def priority_of(record: dict[str, Any]) -> int:
 
 def positions(record: dict[str, Any]) -> tuple[str, str | None, str | None]:
     """The record's position, account position and age position."""
-    queue, state, at, first_due_at, id = _parts(record)
-    time = str(at).zfill(17)
+    queue, state = record["queue"], record["state"]
+    priority = priority_of(record) if state == "ready" else "-"
     # Dead letters share one lane, so that they can be listed in order and paged with one cursor.
     shard = "00" if state == "dead" else _SHARDS[record["shard"]]
-    priority = str(priority_of(record)) if state == "ready" else "-"
+    time, id = str(record["at"]).zfill(17), record["id"]
+    by_account = by_age = None
+    if "account" in record:
+        by_account = f"{prefix(queue, state, record['account'])}{priority}/00/{time}/{id}"
     # Until something goes wrong an item shows its age at the head of its lane, and is spared a third index entry.
-    is_aging = "history" in record and state in ("ready", "leased", "blocked")
-    return (
-        f"{queue}/{state}/{priority}/{shard}/{time}/{id}",
-        f"{prefix(queue, state, record['account'])}{priority}/00/{time}/{id}"
-        if "account" in record
-        else None,
-        f"{queue}/unfinished/-/{shard}/{str(first_due_at).zfill(17)}/{id}" if is_aging else None,
-    )
+    if "history" in record and state in ("ready", "leased", "blocked"):
+        by_age = f"{queue}/unfinished/-/{shard}/{record['first_due_at']:017}/{id}"
+    return f"{queue}/{state}/{priority}/{shard}/{time}/{id}", by_account, by_age
 
 
 def prefix(queue: str, state: str | None = None, account: str | None = None) -> str:

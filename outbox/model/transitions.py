@@ -70,8 +70,9 @@ def claim(record: Record, now: int, policy: Policy, *, even_if_blocked: bool = F
     if policy.is_spent(record["attempt"]):
         error = record.get("error", "the queue's max_attempts was lowered")
         return dead(record, now, Reason.ATTEMPTS_EXHAUSTED, error, record.get("code"))
-    attempt = record["attempt"] + 1
-    leased = record | {"state": "leased", "at": now + policy.lease, "attempt": attempt, "started_at": now}
+    leased = record.copy()
+    leased["state"], leased["at"], leased["started_at"] = "leased", now + policy.lease, now
+    leased["attempt"] += 1
     if from_blocked:
         leased["reblock"] = record.get("code", "")
     return leased
@@ -90,7 +91,8 @@ def settle(
 ) -> Record | None:
     if record["state"] != "leased":
         return None
-    record = _without(record, "lapsed", "reblock")
+    if "lapsed" in record or "reblock" in record:
+        record = _without(record, "lapsed", "reblock")
     if token_fence is not None:
         record = {**record, "settled_by": token_fence}
     match outcome:
@@ -184,7 +186,10 @@ def verdict_of(record: Record) -> Verdict:
 
 
 def _done(record: Record, now: int, policy: Policy, result: object) -> Record:
-    done = _without(record, "error", "code") | {"state": "done", "at": now}
+    done = record.copy()
+    done["state"], done["at"] = "done", now
+    done.pop("error", None)
+    done.pop("code", None)
     if result is not None:
         try:
             done["result"] = encode_json(result, MAX_SMALL_VALUE_BYTES, "the result")

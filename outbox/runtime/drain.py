@@ -14,7 +14,7 @@ from outbox.runtime.attempt import Attempt
 from outbox.runtime.change import LANDED, UNKNOWN, Change
 from outbox.runtime.core import Core
 from outbox.runtime.feed import Feed
-from outbox.runtime.runner import Candidate, Runner
+from outbox.runtime.runner import Runner
 from outbox.runtime.spec import QueueSpec
 from outbox.runtime.tally import ALL_QUEUES, Tally
 
@@ -160,26 +160,27 @@ class Drain:
             has_room = len(self._runner.running) < self._concurrency
             wake_at = min([deadline, *(feed.next_look() for feed in feeds if has_room)])
             finished = self._runner.collect(min(wake_at - time.monotonic(), 1), self._linger)
-        self._runner.exchange(finished, [])
+        self._runner.exchange(finished)
         return False
 
     def _round(self, finished: list[Attempt]) -> bool:
-        candidates = self._pick(self._runner.running.difference(finished))
-        for claim in self._runner.exchange(finished, candidates):
+        claims = self._pick(self._runner.running.difference(finished))
+        self._runner.exchange(finished, claims)
+        for claim in claims:
             if claim.status != LANDED and (feed := self._feeds.get(claim.spec.name)):
                 if claim.status == UNKNOWN:
                     self._fail(feed, "claiming", claim.error)
                 else:
                     feed.note(claim)
-        return bool(candidates)
+        return bool(claims)
 
-    def _pick(self, running: set[Attempt]) -> list[Candidate]:
+    def _pick(self, running: set[Attempt]) -> list[Change]:
         """Shares the free slots so that queues with work tend to hold equal numbers."""
         now, free = time.monotonic(), self._concurrency - len(running)
         held = Counter([attempt.spec for attempt in running])
         feeds = [feed for feed in self._feeds.values() if feed.next_look() <= now]
         feeds.sort(key=lambda feed: (held[feed.spec], feed.served_at))
-        candidates: list[Candidate] = []
+        claims: list[Change] = []
         for index, feed in enumerate(feeds):
             if free <= 0:
                 break
@@ -190,9 +191,9 @@ class Drain:
             except Exception as error:
                 self._fail(feed, "reading", error)
                 continue
-            candidates += taken
+            claims += taken
             free -= len(taken)
-        return candidates
+        return claims
 
     def _fail(self, feed: Feed, step: str, error: object) -> None:
         self._tally.failure(feed.spec.name, step, error)
@@ -206,6 +207,6 @@ class Drain:
             self._interrupted = False
             stopped_at = self._core.stopped_at
             left = 1 if stopped_at is None else stopped_at + SHUTDOWN_GRACE_SECONDS - time.monotonic()
-            self._runner.exchange(self._runner.collect(left), [])
+            self._runner.exchange(self._runner.collect(left))
             if left <= 0:
                 return

@@ -1,4 +1,4 @@
-"""One queue's supply of candidates for a pull worker."""
+"""One queue's supply of claims for a pull worker."""
 
 import math
 import random
@@ -12,7 +12,7 @@ from outbox.runtime import due, meta
 from outbox.runtime.attempt import check_overruns
 from outbox.runtime.change import LOST, Change
 from outbox.runtime.core import Core
-from outbox.runtime.runner import Candidate
+from outbox.runtime.runner import claiming
 from outbox.runtime.screening import screen
 from outbox.runtime.spec import QueueSpec
 from outbox.runtime.suspects import Suspects, is_suspect, suspect_slot
@@ -66,7 +66,7 @@ class Feed:
     def next_look(self) -> float:
         return 0 if self.has_rows or self._hint < math.inf else self.look_at
 
-    def take(self, wanted: int) -> list[Candidate]:
+    def take(self, wanted: int) -> list[Change]:
         now = self.served_at = time.monotonic()
         if self._ahead and (
             self._hint < priority_of(self._ahead[-1].record)
@@ -80,14 +80,15 @@ class Feed:
             while self._recent and self._recent[0][0] < now - self._poll:
                 self._recent.popleft()
             self._read(max(wanted, min(sum(count for _, count in self._recent), self._most_ahead)))
-        candidates: list[Candidate] = []
-        while self._ahead and len(candidates) < (1 if self._is_probing else wanted):
+        claims: list[Change] = []
+        most = 1 if self._is_probing else wanted
+        while self._ahead and len(claims) < most:
             row = self._ahead.popleft()
             if not is_suspect(row) or suspect_slot.acquire(blocking=False):
-                candidates.append(Candidate(self.spec, row))
-        self._is_probing = self._is_probing and not candidates
-        self._recent.append((now, len(candidates)))
-        return candidates
+                claims.append(claiming(self.spec, row))
+        self._is_probing = self._is_probing and not claims
+        self._recent.append((now, len(claims)))
+        return claims
 
     def is_caught_up(self) -> bool:
         """Whether an item that fell due just now would be the next to start, and could."""

@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Sequence
 from functools import partial
 
 from outbox.errors import LeaseLost
@@ -57,7 +58,7 @@ class Lease:
         self.ends_at = asked_at + length
 
 
-def renew_all(leases: list[Lease]) -> None:
+def renew_all(leases: Sequence[Lease]) -> None:
     renewals = [
         (lease, lease._change(partial(transitions.renew, policy=lease.spec.policy))) for lease in leases
     ]
@@ -96,18 +97,18 @@ class _Keeper:
         self._changed = threading.Condition()
         self._wakes_at: dict[Core, float] = {}
 
-    def hold(self, core: Core, leases: list[Lease]) -> None:
+    def hold(self, core: Core, leases: Sequence[Lease]) -> None:
         with self._changed:
             if core not in self._held:
                 self._held[core] = set()
                 threads.start(self._keep, core)
             self._held[core].update(leases)
-            if min(lease.renew_at for lease in leases) < self._wakes_at.get(core, 0):
+            if min([lease.renew_at for lease in leases]) < self._wakes_at.get(core, 0):
                 self._changed.notify_all()
 
-    def release(self, lease: Lease) -> None:
-        if held := self._held.get(lease.core):
-            held.discard(lease)
+    def release(self, core: Core, leases: Sequence[Lease]) -> None:
+        if held := self._held.get(core):
+            held.difference_update(leases)
 
     def _keep(self, core: Core) -> None:
         while due := self._wait_for_due(core):

@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextvars import copy_context
-from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
 from types import MappingProxyType
@@ -28,16 +27,6 @@ from outbox.runtime.threads import threads
 from outbox.stores.protocol import Row
 
 NO_VALUES: Mapping[str, Any] = MappingProxyType({})
-
-
-@dataclass(slots=True)
-class Candidate:
-    """An item to claim. For a suspect, the caller has acquired `suspect_slot`, and the runner releases it."""
-
-    spec: QueueSpec
-    row: Row
-    values: Mapping[str, Any] | None = None
-    even_if_blocked: bool = False
 
 
 def settling(spec: QueueSpec, row: Row, outcome: object, *, by_token: bool = False) -> Change:
@@ -67,9 +56,10 @@ def won(claim: Change) -> Row | None:
 class Runner:
     """Driven by one thread, which batches the store's writes while handlers run in others."""
 
-    def __init__(self, core: Core, tally: Tally) -> None:
+    def __init__(self, core: Core, tally: Tally, values: Mapping[str, Any] = NO_VALUES) -> None:
         self._core = core
         self._tally = tally
+        self._values = values
         self._inbox: SimpleQueue[Attempt | None] = SimpleQueue()
         self._context = copy_context()  # handlers see the driver's variables, whichever thread starts them
         self._wakes_at = 0.0
@@ -82,18 +72,18 @@ class Runner:
         """Ends the wait in `collect`. Safe in a signal handler."""
         self._inbox.put(None)
 
-    def exchange(self, finished: Sequence[Attempt], candidates: Sequence[Candidate]) -> list[Change]:
-        """Records the outcomes of `finished`, and claims and starts `candidates`, in one write. Gives the claims."""
-        claims = [claiming(c.spec, c.row, c.even_if_blocked) for c in candidates]
-        for attempt in finished:
-            keeper.release(attempt)
+    def exchange(self, finished: Sequence[Attempt], claims: Sequence[Change] = ()) -> None:
+        """Records the outcomes of `finished`, and makes the `claims` and starts those that win, in one write.
+
+        For the claim of a suspect the caller has acquired `suspect_slot`, and the runner releases it.
+        """
+        keeper.release(self._core, finished)
         endings = [attempt.ending for attempt in finished if attempt.ending.status == PENDING]
-        unstarted = {claim: c.values or NO_VALUES for claim, c in zip(claims, candidates, strict=True)}
         patience = writer.OUTCOME_PATIENCE_SECONDS if endings else writer.PATIENCE_SECONDS
-        suspects = [claim for claim, c in zip(claims, candidates, strict=True) if is_suspect(c.row)]
-        start = partial(self._start, unstarted, time.monotonic())
+        suspects = [claim for claim in claims if claim.row and is_suspect(claim.row)]
+        start = partial(self._start, list(claims), time.monotonic())
         try:
-            writer.apply(self._core, endings + claims, patience, after_batch=start)
+            writer.apply(self._core, [*endings, *claims], patience, after_batch=start)
             start()
         finally:
             for claim in suspects:
@@ -102,7 +92,6 @@ class Runner:
         for attempt in finished:
             self._forget(attempt)
             self._tally.outcome(attempt.ending, attempt.seconds, attempt.raised)
-        return claims
 
     def start_new(self, creation: Change) -> None:
         """Stores a new item that is due as already claimed, and starts it."""
@@ -121,14 +110,14 @@ class Runner:
             writer.verify(self._core, [creation])
             raise
         finally:
-            self._start({creation: NO_VALUES}, asked_at)
+            self._start([creation], asked_at)
             if asked_at + creation.spec.policy.timeout / SECOND < self._wakes_at:
                 self.interrupt()
 
     def collect(self, wait: float, linger: tuple[float, float] = (0, 0)) -> list[Attempt]:
         """Waits for an attempt to end. Then lingers, within these bounds, for others to share its write."""
         finished: list[Attempt] = []
-        next_timeout = min((attempt.deadline for attempt in self.running), default=math.inf)
+        next_timeout = min([attempt.deadline for attempt in self.running], default=math.inf)
         until = min(time.monotonic() + wait, next_timeout)
         while not finished or len(finished) < len(self.running):
             try:
@@ -162,27 +151,29 @@ class Runner:
         finally:
             self.wheel.acquire()
 
-    def _start(self, unstarted: dict[Change, Mapping[str, Any]], asked_at: float) -> None:
+    def _start(self, claims: list[Change], asked_at: float) -> None:
+        """Starts the claims that have won, and leaves only the undecided ones in the list."""
         now = time.monotonic()
-        starting: dict[Attempt, Mapping[str, Any]] = {}
-        for claim in [claim for claim in unstarted if claim.status != PENDING]:
-            values = unstarted.pop(claim)
+        starting, undecided = [], []
+        for claim in claims:
             if row := won(claim):
-                starting[Attempt(self._core, claim.spec, row, asked_at, now)] = values
+                starting.append(Attempt(self._core, claim.spec, row, asked_at, now))
+            elif claim.status == PENDING:
+                undecided.append(claim)
             elif claim.landed and claim.record["state"] == "dead":
                 self._tally.outcome(claim)
+        claims[:] = undecided
         if not starting:
             return
         self.running.update(starting)
         # A claim that waited long for the store may already have been recovered by somebody else.
         if late := [attempt for attempt in starting if attempt.renew_at <= now]:
-            renew_all(list(late))
-        keeper.hold(self._core, list(starting))
-        for attempt, values in starting.items():
-            threads.start(self._context.copy().run, self._execute, attempt, values)
+            renew_all(late)
+        keeper.hold(self._core, starting)
+        threads.start_all([(self._context.copy().run, (self._execute, attempt)) for attempt in starting])
 
-    def _execute(self, attempt: Attempt, values: Mapping[str, Any]) -> None:
-        outcome = attempt.call(values)
+    def _execute(self, attempt: Attempt) -> None:
+        outcome = attempt.call(self._values)
         if not attempt.right_to_end.acquire(blocking=False):
             attempt.spec.overrunning.discard(attempt)
             return
@@ -191,7 +182,7 @@ class Runner:
         attempt.ending = settling(attempt.spec, attempt.row, outcome)
         try:
             if _needs_own_commit(attempt, outcome):
-                keeper.release(attempt)  # a renewal would only wait for that commit's lock
+                keeper.release(self._core, [attempt])  # a renewal would only wait for that commit's lock
                 writer.apply(self._core, [attempt.ending], writer.OUTCOME_PATIENCE_SECONDS)
         finally:
             self._inbox.put(attempt)
@@ -214,7 +205,7 @@ class Runner:
     def _halt(self, attempt: Attempt) -> None:
         # A thread cannot be killed. It is asked to stop, and whatever it returns is dropped.
         attempt.asked_to_stop = True
-        keeper.release(attempt)
+        keeper.release(self._core, [attempt])
         if attempt.coroutine is not None:
             attempt.coroutine.cancel()
 

@@ -14,7 +14,7 @@ from outbox.runtime import meta, writer
 from outbox.runtime.attempt import check_overruns
 from outbox.runtime.core import Core
 from outbox.runtime.recovery import recovering
-from outbox.runtime.runner import Candidate, Runner
+from outbox.runtime.runner import NO_VALUES, Runner, claiming
 from outbox.runtime.screening import screen
 from outbox.runtime.spec import QueueSpec
 from outbox.runtime.suspects import is_suspect, suspect_slot
@@ -61,7 +61,7 @@ def deliver(core: Core, wakeup: Wakeup) -> Verdict:
             return Verdict.BUSY  # with no way to arm another, this wake-up must come back
         ensure_task(core, tasks, record, wakeup.counter + 1)
         return Verdict.EARLY
-    return Verdict.PAUSED if paused else _run(core, Candidate(spec, row))
+    return Verdict.PAUSED if paused else _run(core, spec, row)
 
 
 def run_by_id(core: Core, spec: QueueSpec, id: str, values: Mapping[str, Any]) -> Verdict:
@@ -77,7 +77,7 @@ def run_by_id(core: Core, spec: QueueSpec, id: str, values: Mapping[str, Any]) -
         return _not_run(row)
     if spec.claim_even_if_blocked(row.record, core.store.now()) is None:
         return Verdict.EARLY
-    return Verdict.PAUSED if paused else _run(core, Candidate(spec, row, values, even_if_blocked=True))
+    return Verdict.PAUSED if paused else _run(core, spec, row, values, even_if_blocked=True)
 
 
 def _look_up(core: Core, spec: QueueSpec, id: str) -> tuple[Row, bool] | Verdict:
@@ -90,18 +90,23 @@ def _look_up(core: Core, spec: QueueSpec, id: str) -> tuple[Row, bool] | Verdict
     return row, meta.is_paused(switch)
 
 
-def _run(core: Core, candidate: Candidate) -> Verdict:
-    check_overruns(candidate.spec)
-    if core.stopping or (
-        is_suspect(candidate.row) and not suspect_slot.acquire(timeout=_SUSPECT_WAIT_SECONDS)
-    ):
+def _run(
+    core: Core,
+    spec: QueueSpec,
+    row: Row,
+    values: Mapping[str, Any] = NO_VALUES,
+    *,
+    even_if_blocked: bool = False,
+) -> Verdict:
+    check_overruns(spec)
+    if core.stopping or (is_suspect(row) and not suspect_slot.acquire(timeout=_SUSPECT_WAIT_SECONDS)):
         return Verdict.BUSY
     tally = Tally()
-    runner = Runner(core, tally)
+    runner, claim = Runner(core, tally, values), claiming(spec, row, even_if_blocked)
     try:
-        [claim] = runner.exchange([], [candidate])
+        runner.exchange([], [claim])
         while runner.running:
-            runner.exchange(runner.collect(math.inf), [])
+            runner.exchange(runner.collect(math.inf))
     finally:
         runner.abandon()
     writer.raise_first_failure([claim])

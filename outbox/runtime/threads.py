@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 R = TypeVar("R")
+Call = tuple[Callable[..., object], tuple[Any, ...]]
 
 _IDLE_SECONDS = 30
 
@@ -30,14 +31,17 @@ class _Threads:
 
     def reset(self) -> None:
         self._lock = threading.Lock()
-        self._work: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._work: deque[Call] = deque()
         self._parked: list[threading.Lock] = []
         self._is_waking = False
         self._loop: asyncio.AbstractEventLoop | None = None
 
     def start(self, function: Callable[..., object], *arguments: Any) -> None:
         """Runs `function` without waiting for any other to return."""
-        self._work.append((function, arguments))
+        self.start_all([(function, arguments)])
+
+    def start_all(self, calls: list[Call]) -> None:
+        self._work.extend(calls)
         if not self._is_waking:
             self._wake_one()
 

@@ -97,7 +97,11 @@ def _write(
         store = core.store
         now = store.now()
         for change in changes:
-            write = _plan(change, now)
+            try:
+                write = change.plan(now)
+            except Exception as error:  # one change must not sink its batch
+                change.status, change.error = UNKNOWN, error
+                continue
             if write is None:
                 continue
             if change.effect or change in commits or (change.spec.on_dead and write.letter is Letter.PUT):
@@ -116,14 +120,6 @@ def _write(
         elif not isinstance(result, Conflict):
             change.error = result
     return alone
-
-
-def _plan(change: Change, now: int) -> Write | None:
-    try:
-        return change.plan(now)
-    except Exception as error:  # one change must not sink its batch
-        change.status, change.error = UNKNOWN, error
-        return None
 
 
 def verify(core: Core, changes: Sequence[Change]) -> bool:

@@ -91,8 +91,9 @@ def test_workers_that_meet_lose_one_claim_and_then_read_different_items(cloud, p
     [probe], [same] = winner.take(10), loser.take(10)
     assert probe.row.id == same.row.id
     queue.run(id=probe.row.id)
-    loser.note(*Runner(pull._core, Tally()).exchange([], [same]))
-    taken = [candidate.row.id for one in (loser, latecomer, latecomer, loser) for candidate in one.take(10)]
+    Runner(pull._core, Tally()).exchange([], [same])
+    loser.note(same)
+    taken = [claim.row.id for one in (loser, latecomer, latecomer, loser) for claim in one.take(10)]
     assert len(set(taken)) == len(taken) == 30
 
 
