@@ -33,14 +33,20 @@ def drain(rounds: int) -> Iterator[Result]:
         with TemporaryDirectory() as folder:
             return drain_rate(f"sqlite:{folder}", ITEMS)
 
-    def theirs() -> float:
+    def theirs(take_one: Callable[[Any], object]) -> float:
         # One thread is Huey's best case: its storage serialises every dequeue.
         with _huey() as (huey, task):
             for _ in range(SINGLES):
                 task(PAYLOAD)
-            return SINGLES / timed(lambda: [huey.execute(huey.dequeue()) for _ in range(SINGLES)])
+            return SINGLES / timed(lambda: [take_one(huey) for _ in range(SINGLES)])
 
-    yield _beside_huey("SQLite drain", 3, *interleaved(rounds, ours, theirs))
+    rates = interleaved(
+        rounds,
+        ours,
+        lambda: theirs(lambda huey: huey.execute(huey.dequeue())),
+        lambda: theirs(lambda huey: huey.storage.dequeue()),
+    )
+    yield _beside_huey("SQLite drain", 3, *rates)
 
 
 def enqueue(rounds: int) -> Iterator[Result]:
@@ -53,56 +59,64 @@ def enqueue(rounds: int) -> Iterator[Result]:
         with _huey() as (_, task):
             return SINGLES / timed(lambda: [task(PAYLOAD) for _ in range(SINGLES)])
 
-    single, many, huey = interleaved(
+    def bare() -> float:
+        with _huey() as (huey, _):
+            data = json.dumps(PAYLOAD).encode()
+            return SINGLES / timed(lambda: [huey.storage.enqueue(data) for _ in range(SINGLES)])
+
+    single, many, *huey = interleaved(
         rounds * 2,  # the margin is narrow, and a disk's speed wanders
         lambda: rate(SINGLES, lambda queue: [queue.enqueue(PAYLOAD) for _ in range(SINGLES)]),
         lambda: rate(ITEMS, lambda queue: queue.enqueue_many(Entry(PAYLOAD) for _ in range(ITEMS))),
         theirs,
+        bare,
     )
-    yield _beside_huey("SQLite enqueue", 0.9, single, huey)
-    yield _beside_huey("SQLite enqueue_many", 5, many, huey)
+    yield _beside_huey("SQLite enqueue", 0.9, single, *huey)
+    yield _beside_huey("SQLite enqueue_many", 5, many, *huey)
 
 
 def latency(rounds: int) -> Iterator[Result]:
     """From just before the enqueue call to the handler's first line, with the worker idle."""
 
-    def waits(box: Outbox, started_at: Callable[[], float], count: int, pause: float) -> list[float]:
-        queue, pauses, samples = box.queue("bench"), random.Random(1), []
+    def waits(
+        enqueue: Callable[[Any], object], started_at: Callable[[], float], count: int, pause: float
+    ) -> list[float]:
+        pauses, samples = random.Random(1), []
         for _ in range(count + 1):
             time.sleep(pauses.uniform(0.002, pause))
             before = time.time()
-            queue.enqueue(PAYLOAD)
+            enqueue(PAYLOAD)
             samples.append((started_at() - before) * 1000)
         return samples[1:]
 
     with TemporaryDirectory() as folder, Outbox(f"sqlite:{folder}") as box:
         started: SimpleQueue[float] = SimpleQueue()
 
-        @box.queue("bench").handler
+        queue = box.queue("bench")
+
+        @queue.handler
         def note_start(job: object) -> Ack:
             started.put(time.time())
             return Ack()
 
         thread = threading.Thread(target=box.work)
         thread.start()
-        near = waits(box, started.get, 100 * rounds, 0.01)
+        near = waits(queue.enqueue, started.get, 100 * rounds, 0.01)
+        in_transaction = box.transactional(lambda tx, payload: queue.enqueue(payload, transaction=tx))
+        staged = waits(in_transaction, started.get, 100 * rounds, 0.01)
         box.stop()
         thread.join()
-    yield Result(
-        "SQLite wake-up in one process, median",
-        statistics.median(near),
-        " ms",
-        2,
-        False,
-        f"{len(near)} items",
-    )
+    detail = f"{len(near)} items; {statistics.median(staged):.2f} ms from a transaction"
+    yield Result("SQLite wake-up in one process, median", statistics.median(near), " ms", 2, False, detail)
 
     with TemporaryDirectory() as folder, Outbox(f"sqlite:{folder}") as box:
         worker: Any = subprocess.Popen(
             [*_WORKER, "starts"], env=_on(folder), stdout=subprocess.PIPE, text=True
         )
         try:
-            far = waits(box, lambda: float(worker.stdout.readline()), 60 * rounds, 0.06)
+            far = waits(
+                box.queue("bench").enqueue, lambda: float(worker.stdout.readline()), 60 * rounds, 0.06
+            )
         finally:
             worker.kill()
             worker.wait()
@@ -170,8 +184,10 @@ def _huey() -> Iterator[tuple[Any, Any]]:
         huey.storage.close()
 
 
-def _beside_huey(measure: str, target: float, ours: float, theirs: float) -> Result:
-    return Result(measure, ours / theirs, "x", target, True, f"{ours:,.0f}/s against {theirs:,.0f}/s")
+def _beside_huey(measure: str, target: float, ours: float, theirs: float, bare: float) -> Result:
+    """`theirs` goes through Huey's tasks, as ours goes through the public API. `bare` only moves bytes."""
+    detail = f"{ours:,.0f}/s against {theirs:,.0f}/s; {ours / bare:.2f}x its bare storage's {bare:,.0f}/s"
+    return Result(measure, ours / theirs, "x", target, True, detail)
 
 
 def _on(folder: str) -> dict[str, str]:

@@ -129,14 +129,9 @@ def _field_out_of_range(record: Record, id: str) -> str:
         return "shard"
     if record["attempt"] < 0:
         return "attempt"
-    if not 0 <= record["at"] < _LATEST_TIME:
-        return "at"
-    if not 0 <= record["created_at"] < _LATEST_TIME:
-        return "created_at"
-    if not 0 <= record["first_due_at"] < _LATEST_TIME:
-        return "first_due_at"
-    if not 0 <= record.get("started_at", 0) < _LATEST_TIME:
-        return "started_at"
+    for name in ("at", "created_at", "first_due_at", "started_at"):
+        if name in record and not 0 <= record[name] < _LATEST_TIME:
+            return name
     if not FENCE.fullmatch(record["fence"]):
         return "fence"
     if "history" in record and not all(map(_is_event, record["history"])):

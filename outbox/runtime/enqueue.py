@@ -1,7 +1,8 @@
 """Checks entries, and stores each unless its key already has an item."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from outbox.errors import EnqueueError, InvalidInput
 from outbox.model import transitions
@@ -21,7 +22,8 @@ from outbox.stores.protocol import Store
 BATCH = 500
 
 
-class Draft(NamedTuple):
+@dataclass(slots=True)
+class Draft:
     """An entry that has passed every check."""
 
     id: str
