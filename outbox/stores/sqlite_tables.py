@@ -17,7 +17,17 @@ from outbox.errors import StoreError
 from outbox.forks import after_fork
 from outbox.model.position import ACCOUNT_POSITION, AGE_POSITION, POSITION
 from outbox.model.record import Record
-from outbox.stores.protocol import DEAD_LETTERS, INDEXED_FIELDS, Conflict, Letter, Ref, Row, Span, Write
+from outbox.stores.protocol import (
+    DEAD_LETTERS,
+    INDEXED_FIELDS,
+    ITEMS,
+    Conflict,
+    Letter,
+    Ref,
+    Row,
+    Span,
+    Write,
+)
 
 SCHEMA_VERSION = 1
 BUSY_SECONDS = 60
@@ -164,9 +174,10 @@ def commit(cursor: sqlite3.Cursor, writes: Sequence[Write]) -> list[Any]:
     """Applies the writes with one sync to disk."""
     if len(writes) == 1 and writes[0].letter is None:
         return apply(cursor, writes)  # one statement is its own transaction
+    updates = _as_item_updates(writes)
     # Once the lock is held, a plain cursor will do.
     with writing(cursor.connection), closing(cursor.connection.cursor()) as plain:
-        return apply(plain, writes)
+        return _update_items(plain, updates) if updates else apply(plain, writes)
 
 
 def apply(cursor: sqlite3.Cursor, writes: Sequence[Write]) -> list[Any]:
@@ -189,6 +200,25 @@ def apply(cursor: sqlite3.Cursor, writes: Sequence[Write]) -> list[Any]:
             if write.letter is Letter.PUT:
                 cursor.execute(_INSERT[DEAD_LETTERS], (*_values(record or {}, stamp), ref.id))
     return results
+
+
+def _as_item_updates(writes: Sequence[Write]) -> list[tuple[Any, ...]]:
+    """The parameters for a worker's usual batch, or none if it holds any other kind of write."""
+    updates = []
+    # A stamp each, so that of two writes to one row it is known which applied.
+    for stamp, write in enumerate(writes, _versions.getrandbits(62)):
+        if write.base is None or write.record is None or write.letter or write.ref.table != ITEMS:
+            return []
+        updates.append(_values(write.record, stamp) + write.base.version)
+    return updates
+
+
+def _update_items(cursor: sqlite3.Cursor, updates: list[tuple[Any, ...]]) -> list[Any]:
+    versions = [(update[-2], update[0]) for update in updates]  # the row and its new stamp
+    if cursor.executemany(_UPDATE[ITEMS], updates).rowcount == len(updates):
+        return versions
+    has_version = f"SELECT 1 FROM outbox_{ITEMS} WHERE row = ? AND version = ?"
+    return [each if cursor.execute(has_version, each).fetchall() else Conflict() for each in versions]
 
 
 def _where(span: Span) -> tuple[str, list[bytes]]:

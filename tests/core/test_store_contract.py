@@ -83,6 +83,28 @@ def test_writes_of_a_batch_succeed_and_fail_alone(store):
     assert [read(store, id).record["n"] for id in "abc"] == [1, 0, 1]
 
 
+def test_updates_of_a_batch_succeed_and_fail_alone(store):
+    for id in "abcd":
+        put(store, id, n=0)
+    a, b, c, d = (read(store, id) for id in "abcd")
+    put(store, "b", b, n=9)
+    store.write([Write(ref("c"), c, None)])
+    results = store.write([Write(ref(row.id), row, {"n": 1}) for row in (a, b, c, d)])
+    assert [isinstance(result, Conflict) for result in results] == [False, True, True, False]
+    assert [read(store, id).record["n"] for id in "abd"] == [1, 9, 1]
+    assert not isinstance(put(store, "d", Row("d", {"n": 1}, results[3]), n=2), Exception)
+
+
+@pytest.mark.parametrize("store", ["memory", "sqlite", "sqlite_application"], indirect=True)
+def test_of_two_updates_to_one_item_only_the_current_one_succeeds(store):
+    put(store, "a", n=0)
+    stale = read(store, "a")
+    put(store, "a", stale, n=1)
+    results = store.write([Write(ref("a"), stale, {"n": 2}), Write(ref("a"), read(store, "a"), {"n": 3})])
+    assert [isinstance(result, Conflict) for result in results] == [True, False]
+    assert read(store, "a").record["n"] == 3
+
+
 def test_a_batch_may_be_long_and_large(store):
     writes = [Write(ref(f"i{n}"), None, {"payload": "x" * (800_000 if n < 14 else 1)}) for n in range(600)]
     assert not any(isinstance(result, Exception) for result in store.write(writes))
