@@ -5,7 +5,9 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 from outbox.errors import ConfigError, suggestion
 from outbox.model.outcomes import Verdict
@@ -14,6 +16,7 @@ from outbox.runtime.attempt import Attempt
 from outbox.runtime.change import LANDED, UNKNOWN, Change
 from outbox.runtime.core import Core
 from outbox.runtime.feed import Feed
+from outbox.runtime.overlap import during_sync
 from outbox.runtime.runner import Runner
 from outbox.runtime.spec import QueueSpec
 from outbox.runtime.tally import ALL_QUEUES, Tally
@@ -165,7 +168,9 @@ class Drain:
 
     def _round(self, finished: list[Attempt]) -> bool:
         claims = self._pick(self._runner.running.difference(finished))
-        self._runner.exchange(finished, claims)
+        served = self._feeds[claims[0].spec.name] if claims else None
+        with during_sync(partial(self._read_on, served)) if served and served.may_read_on else nullcontext():
+            self._runner.exchange(finished, claims)
         for claim in claims:
             if claim.status != LANDED and (feed := self._feeds.get(claim.spec.name)):
                 if claim.status == UNKNOWN:
@@ -173,6 +178,12 @@ class Drain:
                 else:
                     feed.note(claim)
         return bool(claims)
+
+    def _read_on(self, feed: Feed) -> None:
+        try:
+            feed.read_on()
+        except Exception as error:
+            self._fail(feed, "reading", error)
 
     def _pick(self, running: set[Attempt]) -> list[Change]:
         """Shares the free slots so that queues with work tend to hold equal numbers."""

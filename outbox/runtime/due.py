@@ -41,6 +41,14 @@ def take(
     return rows
 
 
+def following(store: Store, queue: str, account: str | None, last: Row, wanted: int) -> list[Row]:
+    """The due rows that come after a sound one in its lane."""
+    span = lanes.items_of(queue, "ready", account)
+    place = position.parse(last.record[span.field])
+    assert place is not None
+    return store.scan(lanes.after(Lane(span, place, last).until(store.now()), last), wanted)
+
+
 class _Reader:
     def __init__(self, store: Store, lane: Lane, usable: Usable, turns: Turns | None) -> None:
         self._store = store

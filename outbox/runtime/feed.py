@@ -8,6 +8,7 @@ from itertools import chain
 
 from outbox.errors import OutboxError
 from outbox.model.position import priority_of
+from outbox.model.record import is_sound
 from outbox.runtime import due, meta
 from outbox.runtime.attempt import check_overruns
 from outbox.runtime.change import LOST, Change
@@ -24,10 +25,11 @@ _LOCAL_POLL_SECONDS = 0.05
 _REMOTE_POLL_SECONDS = 1.0
 # Reading ahead saves queries. It is kept to one poll's worth of work, and soon dropped, because it can delay a
 # more urgent item or a pause that another process has written.
-_READ_AHEAD_ROUNDS = 4
+_LOCAL_READ_AHEAD_ROUNDS = 2
+_REMOTE_READ_AHEAD_ROUNDS = 4
 _READ_AHEAD_POLLS = 3
 # A local query is so cheap that a narrow worker had better keep to the exact order.
-_LOCAL_READ_AHEAD_CONCURRENCY = 16
+_LOCAL_BATCH = 16
 
 
 class Feed:
@@ -43,8 +45,8 @@ class Feed:
         self._account = account
         self._tally = tally
         self._poll = _REMOTE_POLL_SECONDS if self._store.remote else _LOCAL_POLL_SECONDS
-        reads_ahead = self._store.remote or concurrency >= _LOCAL_READ_AHEAD_CONCURRENCY
-        self._most_ahead = _READ_AHEAD_ROUNDS * concurrency if reads_ahead else 0
+        local_rounds = _LOCAL_READ_AHEAD_ROUNDS if concurrency >= _LOCAL_BATCH else 0
+        self._most_ahead = concurrency * (_REMOTE_READ_AHEAD_ROUNDS if self._store.remote else local_rounds)
         self._turns = Turns(self._store, spec.name) if self._store.remote and account is None else None
         self._ahead: deque[Row] = deque()
         self._suspects = Suspects()
@@ -89,6 +91,26 @@ class Feed:
         self._is_probing = self._is_probing and not claims
         self._recent.append((now, len(claims)))
         return claims
+
+    @property
+    def may_read_on(self) -> bool:
+        """Whether `read_on` would pay: the last `take` was large, and the queue seems to hold more."""
+        return (
+            not self._store.remote
+            and bool(self._ahead)
+            and self.look_at == 0
+            and self._recent[-1][1] >= _LOCAL_BATCH
+            # Only a full read sees a pause or another lane, so what is added must be used up before it is dropped.
+            and self.served_at - self._read_at < (_READ_AHEAD_POLLS - 1) * self._poll
+        )
+
+    def read_on(self) -> None:
+        """Replaces the rows last taken, whose claims need not have committed. Leaves odd rows to a full read."""
+        taken = self._recent[-1][1]
+        for row in due.following(self._store, self.spec.name, self._account, self._ahead[-1], taken):
+            if is_suspect(row) or not is_sound(row.record, row.id):
+                break
+            self._ahead.append(row)
 
     def is_caught_up(self) -> bool:
         """Whether an item that fell due just now would be the next to start, and could."""

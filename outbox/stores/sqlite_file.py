@@ -49,6 +49,7 @@ class QueueFile:
         self._mode = ""
         self._check_at = 0.0
         self._writable = False
+        self._twin: QueueFile | None = None
         _files.add(self)
         self._corrupt: tuple[int | None, Exception] | None = None
 
@@ -63,6 +64,16 @@ class QueueFile:
                     self._writable = False
                     return None
                 raise self._failure(error) from error
+
+    def look_without_waiting(self, action: Callable[..., T], *arguments: Any) -> T | None:
+        """`look`, through a second connection if another thread is using the first."""
+        if not self.lock.acquire(blocking=False):
+            self._twin = self._twin or QueueFile(self.path, self._queue, self._synchronous)
+            return self._twin.look(action, *arguments)
+        try:
+            return self.look(action, *arguments)
+        finally:
+            self.lock.release()
 
     def change(self, action: Callable[..., T], *arguments: Any) -> T:
         """Runs a write, on a file that is created or healed first if need be."""
@@ -82,6 +93,8 @@ class QueueFile:
 
     def close(self) -> None:
         with self.lock:
+            if self._twin is not None:  # first, since only a connection that may write tidies the log away
+                self._twin.close()
             cursor, self._cursor, self._writable = self._cursor, None, False
             if cursor is not None and self._opened[0] == os.getpid():
                 cursor.connection.close()

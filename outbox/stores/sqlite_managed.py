@@ -49,7 +49,7 @@ class SQLiteStore(BufferingStore):
             file.change(tables.wait_for_writers)
 
     def scan(self, span: Span, limit: int) -> list[Row]:
-        return self._file(span.queue).look(tables.scan, span, limit) or []
+        return self._file(span.queue).look_without_waiting(tables.scan, span, limit) or []
 
     def count(self, span: Span, limit: int) -> int:
         return self._file(span.queue).look(tables.count, span, limit) or 0

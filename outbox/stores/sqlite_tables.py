@@ -27,6 +27,7 @@ from outbox.stores.protocol import (
     Row,
     Span,
     Write,
+    before_sync,
 )
 
 SCHEMA_VERSION = 1
@@ -177,7 +178,10 @@ def commit(cursor: sqlite3.Cursor, writes: Sequence[Write]) -> list[Any]:
     updates = _as_item_updates(writes)
     # Once the lock is held, a plain cursor will do.
     with writing(cursor.connection), closing(cursor.connection.cursor()) as plain:
-        return _update_items(plain, updates) if updates else apply(plain, writes)
+        results = _update_items(plain, updates) if updates else apply(plain, writes)
+        if tell := before_sync.get():
+            tell()
+    return results
 
 
 def apply(cursor: sqlite3.Cursor, writes: Sequence[Write]) -> list[Any]:

@@ -256,6 +256,19 @@ def test_leases_that_lapse_behind_a_lock_are_not_recovered(project, file, caplog
         assert (drained.result().done, tick.result().dead) == (1, ())
 
 
+def test_a_listing_does_not_wait_for_another_threads_write(project, jobs, file, caplog, monkeypatch):
+    monkeypatch.setattr(sqlite_tables, "_QUIET_SECONDS", 0)
+    jobs.enqueue(1)
+    with ThreadPoolExecutor(1) as pool, write_lock(file):
+        waiting = pool.submit(jobs.enqueue, 2)
+        wait_until(lambda: "waiting for a locked database" in caplog.text)
+        assert [item.payload for item in jobs.items()] == [1]
+        assert not waiting.done()
+    assert [item.payload for item in jobs.items()] == [1, 2]
+    project.box.close()
+    assert not list(project.store.glob("*-wal"))
+
+
 def test_a_database_that_stays_busy_fails_an_enqueue_and_is_not_taken_for_corrupt(
     project, jobs, file, monkeypatch
 ):
