@@ -131,16 +131,12 @@ class Drain:
 
     def _take_new(self, creation: Change) -> bool:
         """Called in the thread that enqueues."""
-        feed, runner = self._feeds.get(creation.spec.name), self._runner
-        if feed is None or feed.spec is not creation.spec or not runner.wheel.acquire(blocking=False):
+        spec = creation.spec
+        feed = self._feeds.get(spec.name)
+        # A program that enqueues and then exits loses that attempt, so it must not be the only one.
+        if feed is None or feed.spec is not spec or spec.policy.is_spent(1):
             return False
-        try:
-            if self._core.stopping or len(runner.running) >= self._concurrency or not feed.is_caught_up():
-                return False
-            runner.start_new(creation)
-            return True
-        finally:
-            runner.wheel.release()
+        return self._runner.hand_over(creation, self._concurrency, feed.is_caught_up)
 
     def _claim_until(self, deadline: float) -> bool:
         finished: list[Attempt] = []
@@ -160,7 +156,7 @@ class Drain:
                 swept = True
                 for feed in feeds:
                     feed.look_at = 0
-            has_room = len(self._runner.running) < self._concurrency
+            has_room = self._runner.load < self._concurrency
             wake_at = min([deadline, *(feed.next_look() for feed in feeds if has_room)])
             finished = self._runner.collect(min(wake_at - time.monotonic(), 1), self._linger)
         self._runner.exchange(finished)
@@ -187,7 +183,7 @@ class Drain:
 
     def _pick(self, running: set[Attempt]) -> list[Change]:
         """Shares the free slots so that queues with work tend to hold equal numbers."""
-        now, free = time.monotonic(), self._concurrency - len(running)
+        now, free = time.monotonic(), self._concurrency - len(running) - len(self._runner.arriving)
         held = Counter([attempt.spec for attempt in running])
         feeds = [feed for feed in self._feeds.values() if feed.next_look() <= now]
         feeds.sort(key=lambda feed: (held[feed.spec], feed.served_at))
@@ -214,7 +210,7 @@ class Drain:
             del self._feeds[feed.spec.name]
 
     def _wind_down(self) -> None:
-        while self._runner.running:
+        while self._runner.load:
             self._interrupted = False
             stopped_at = self._core.stopped_at
             left = 1 if stopped_at is None else stopped_at + SHUTDOWN_GRACE_SECONDS - time.monotonic()

@@ -53,6 +53,7 @@ class Feed:
         self._read_at = 0.0
         self._recent: deque[tuple[float, int]] = deque()
         self._hint = math.inf
+        self._has_long_lane = False  # the last read filled its page from one shard
         self._prepared = False
         # One claim goes first and alone: if other workers are at the same items, that is all it costs.
         self._is_probing = self._turns is not None
@@ -94,11 +95,11 @@ class Feed:
 
     @property
     def may_read_on(self) -> bool:
-        """Whether `read_on` would pay: the last `take` was large, and the queue seems to hold more."""
+        """Whether `read_on` would pay: the last `take` was large, and its lane seems to hold what comes next."""
         return (
             not self._store.remote
             and bool(self._ahead)
-            and self.look_at == 0
+            and self._has_long_lane
             and self._recent[-1][1] >= _LOCAL_BATCH
             # Only a full read sees a pause or another lane, so what is added must be used up before it is dropped.
             and self.served_at - self._read_at < (_READ_AHEAD_POLLS - 1) * self._poll
@@ -118,7 +119,7 @@ class Feed:
         try:
             check_overruns(self.spec)
             waiting = next(due.due_lanes(store, name, self._account, list), None)
-            return waiting is None and not meta.read_paused(store, name)
+            return waiting is None and not (self._core.stopping or meta.read_paused(store, name))
         except OutboxError:  # `take` meets the same error, and reports it
             return False
 
@@ -150,7 +151,9 @@ class Feed:
             self._prepared = True
         self._ahead.extend(self._due_rows(wanted))
         self._read_at = time.monotonic()
-        if len(self._ahead) >= wanted:
+        is_full = len(self._ahead) >= wanted
+        self._has_long_lane = is_full and len({row.record["shard"] for row in self._ahead}) == 1
+        if is_full:
             self.look_at = 0
         elif self.is_waiting:
             self.look_at = self._read_at + random.uniform(0.02, 0.2)

@@ -2,9 +2,8 @@
 
 import math
 import random
-import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import copy_context
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -13,12 +12,11 @@ from typing import Any
 
 from outbox.model import transitions
 from outbox.model.outcomes import Outcome, Reject, Retry
-from outbox.model.record import Record
-from outbox.model.units import SECOND
 from outbox.runtime import writer
 from outbox.runtime.attempt import Attempt
 from outbox.runtime.change import LANDED, PENDING, Change, Effect, Transition
 from outbox.runtime.core import Core
+from outbox.runtime.handover import Arrival, claimed_at_birth
 from outbox.runtime.leases import keeper, renew_all
 from outbox.runtime.spec import QueueSpec
 from outbox.runtime.suspects import is_suspect, suspect_slot
@@ -60,13 +58,15 @@ class Runner:
         self._core = core
         self._tally = tally
         self._values = values
-        self._inbox: SimpleQueue[Attempt | None] = SimpleQueue()
-        self._context = copy_context()  # handlers see the driver's variables, whichever thread starts them
-        self._wakes_at = 0.0
+        self._inbox: SimpleQueue[Attempt | Arrival | None] = SimpleQueue()
+        self._is_waiting = False
         self.running: set[Attempt] = set()
-        # The driver lets go of it only while it waits. Whoever holds it meanwhile may call `start_new`.
-        self.wheel = threading.Lock()
-        self.wheel.acquire()
+        self.arriving: set[Arrival] = set()
+
+    @property
+    def load(self) -> int:
+        # In this order, so that another thread cannot miss an arrival that is just being started.
+        return len(self.arriving) + len(self.running)
 
     def interrupt(self) -> None:
         """Ends the wait in `collect`. Safe in a signal handler."""
@@ -93,26 +93,23 @@ class Runner:
             self._forget(attempt)
             self._tally.outcome(attempt.ending, attempt.seconds, attempt.raised)
 
-    def start_new(self, creation: Change) -> None:
-        """Stores a new item that is due as already claimed, and starts it."""
-        create, claim = creation.transition, creation.spec.claim
+    def hand_over(self, creation: Change, slots: int, is_next: Callable[[], bool]) -> bool:
+        """For any other thread: stores a new item as claimed, and has the driver start it. False if it did not.
 
-        def create_claimed(nothing: Record, now: int) -> Record | None:
-            record = create(nothing, now)
-            return record and claim(record, record["at"])
-
-        creation.transition = create_claimed
-        asked_at = time.monotonic()
+        It takes no lock, so neither a slow store nor Ctrl-C in that thread can hold up the driver. The slot is
+        reserved before it is checked: a driver that stops waiting after that counts it.
+        """
+        if not self._is_waiting or self.load >= slots:
+            return False
+        arrival = Arrival(time.monotonic())
         try:
-            writer.apply(self._core, [creation])
-        except BaseException:
-            # Ctrl-C tends to arrive just after the commit, which must not leave a lease that nobody holds.
-            writer.verify(self._core, [creation])
-            raise
+            self.arriving.add(arrival)
+            if self._is_waiting and self.load <= slots and is_next():
+                arrival.claim = claimed_at_birth(creation)
+                writer.apply(self._core, [creation])
         finally:
-            self._start([creation], asked_at)
-            if asked_at + creation.spec.policy.timeout / SECOND < self._wakes_at:
-                self.interrupt()
+            self._inbox.put(arrival)
+        return arrival.claim is not None
 
     def collect(self, wait: float, linger: tuple[float, float] = (0, 0)) -> list[Attempt]:
         """Waits for an attempt to end. Then lingers, within these bounds, for others to share its write."""
@@ -121,13 +118,15 @@ class Runner:
         until = min(time.monotonic() + wait, next_timeout)
         while not finished or len(finished) < len(self.running):
             try:
-                attempt = self._wait(until) if self._inbox.empty() else self._inbox.get()
+                message = self._wait(until) if self._inbox.empty() else self._inbox.get()
             except Empty:
                 break
-            if attempt is not None:
+            if isinstance(message, Attempt):
                 if not finished:
-                    until = time.monotonic() + min(max(attempt.seconds / 4, linger[0]), linger[1])
-                finished.append(attempt)
+                    until = time.monotonic() + min(max(message.seconds / 4, linger[0]), linger[1])
+                finished.append(message)
+            elif message is not None and (started := self._receive(message)):
+                until = min(until, started[0].deadline)
             elif not finished:
                 until = 0
         if next_timeout <= time.monotonic():
@@ -143,15 +142,22 @@ class Runner:
             self._forget(attempt)
         return len(abandoned)
 
-    def _wait(self, until: float) -> Attempt | None:
-        self._wakes_at = until
-        self.wheel.release()
+    def _wait(self, until: float) -> Attempt | Arrival | None:
         try:
+            self._is_waiting = True
             return self._inbox.get(timeout=min(max(until - time.monotonic(), 0), 60))
         finally:
-            self.wheel.acquire()
+            self._is_waiting = False
 
-    def _start(self, claims: list[Change], asked_at: float) -> None:
+    def _receive(self, arrival: Arrival) -> list[Attempt]:
+        claims = [arrival.claim] if arrival.claim else []
+        if claims and claims[0].status == PENDING:  # Ctrl-C tends to arrive just after the commit
+            writer.verify(self._core, claims)
+        started = self._start(claims, arrival.asked_at)
+        self.arriving.discard(arrival)
+        return started
+
+    def _start(self, claims: list[Change], asked_at: float) -> list[Attempt]:
         """Starts the claims that have won, and leaves only the undecided ones in the list."""
         now = time.monotonic()
         starting, undecided = [], []
@@ -164,13 +170,14 @@ class Runner:
                 self._tally.outcome(claim)
         claims[:] = undecided
         if not starting:
-            return
+            return []
         self.running.update(starting)
         # A claim that waited long for the store may already have been recovered by somebody else.
         if late := [attempt for attempt in starting if attempt.renew_at <= now]:
             renew_all(late)
         keeper.hold(self._core, starting)
-        threads.start_all([(self._context.copy().run, (self._execute, attempt)) for attempt in starting])
+        threads.start_all([(copy_context().run, (self._execute, attempt)) for attempt in starting])
+        return starting
 
     def _execute(self, attempt: Attempt) -> None:
         outcome = attempt.call(self._values)

@@ -32,7 +32,7 @@ def apply(
     core: Core,
     changes: Sequence[Change],
     patience: float = PATIENCE_SECONDS,
-    after_batch: Callable[[], None] = lambda: None,
+    after_batch: Callable[[], object] = lambda: None,
 ) -> None:
     """Gives every change a final status. One change's failure never touches another, and nothing is raised.
 

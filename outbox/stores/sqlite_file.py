@@ -49,6 +49,7 @@ class QueueFile:
         self._mode = ""
         self._check_at = 0.0
         self._writable = False
+        self._is_changing = False
         self._twin: QueueFile | None = None
         _files.add(self)
         self._corrupt: tuple[int | None, Exception] | None = None
@@ -66,19 +67,17 @@ class QueueFile:
                 raise self._failure(error) from error
 
     def look_without_waiting(self, action: Callable[..., T], *arguments: Any) -> T | None:
-        """`look`, through a second connection if another thread is using the first."""
-        if not self.lock.acquire(blocking=False):
-            self._twin = self._twin or QueueFile(self.path, self._queue, self._synchronous)
-            return self._twin.look(action, *arguments)
-        try:
+        """`look`, through a second connection if another thread is writing through the first."""
+        if not self._is_changing:
             return self.look(action, *arguments)
-        finally:
-            self.lock.release()
+        self._twin = self._twin or QueueFile(self.path, self._queue, self._synchronous)
+        return self._twin.look(action, *arguments)
 
     def change(self, action: Callable[..., T], *arguments: Any) -> T:
         """Runs a write, on a file that is created or healed first if need be."""
         with self.lock:
             try:
+                self._is_changing = True
                 if self._corrupt is not None:
                     self._move_aside(*self._corrupt)
                 try:
@@ -90,6 +89,8 @@ class QueueFile:
                     return action(self._open(write=True), *arguments)
             except (sqlite3.Error, OSError) as error:
                 raise self._failure(error) from error
+            finally:
+                self._is_changing = False
 
     def close(self) -> None:
         with self.lock:

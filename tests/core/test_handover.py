@@ -12,7 +12,7 @@ from queue import SimpleQueue
 import pytest
 
 from outbox import Ack, EnqueueError, Outbox, Retry, StoreError
-from outbox.runtime import feed, handover, wakeups
+from outbox.runtime import drain, feed, handover, wakeups
 from tests.support import wait_until
 
 pytestmark = pytest.mark.parametrize("store", ["memory", "sqlite", "sqlite_application"], indirect=True)
@@ -49,7 +49,7 @@ def working(box, **options):
 
 
 def wait_until_idle():
-    wait_until(lambda: any(not take.__self__._runner.wheel.locked() for take in tuple(handover.takers)))
+    wait_until(lambda: any(take.__self__._runner._is_waiting for take in tuple(handover.takers)))
 
 
 def acking(box, **options):
@@ -144,11 +144,45 @@ def test_a_queue_of_the_same_name_in_another_store_is_left_alone(box):
     assert box.queue("q").get("k") is None
 
 
+@pytest.mark.parametrize("options", [{"once": True}, {"max_attempts": 1}])
+def test_an_only_attempt_is_not_spent_by_the_enqueue(box, states, options):
+    queue = acking(box, **options)
+    with working(box):
+        queue.enqueue(1, key="k")
+    assert states["k"][0] == "ready"
+
+
+def test_a_stuck_enqueue_keeps_its_slot_but_holds_up_no_shutdown(box, store, monkeypatch):
+    monkeypatch.setattr(drain, "SHUTDOWN_GRACE_SECONDS", 0.1)
+    queue, stuck, release, write = acking(box), threading.Event(), threading.Event(), store.write
+
+    def slow(writes):
+        monkeypatch.setattr(store, "write", write)
+        stuck.set()
+        assert release.wait(60)
+        return write(writes)
+
+    with ThreadPoolExecutor(1) as producer:
+        with working(box, concurrency=1) as report:
+            monkeypatch.setattr(store, "write", slow)
+            enqueued = producer.submit(queue.enqueue, 1, key="slow")
+            assert stuck.wait(60)
+            queue.enqueue(2, key="next")
+            wait_until_idle()
+        assert (report.result().done, enqueued.done()) == (0, False)
+        release.set()
+    assert not enqueued.result().adopted
+    real = store.now
+    monkeypatch.setattr(store, "now", lambda: real() + 61_000_000)
+    assert [item.key for item in box.reconcile().requeued] == ["slow"]
+
+
 def test_a_full_worker_takes_nothing(box, states):
     queue, release = box.queue("q"), threading.Event()
     queue.handler(lambda job: release.wait(60) and Ack())
     with working(box, concurrency=1):
         queue.enqueue(1, key="first")
+        wait_until_idle()
         queue.enqueue(2, key="second")
         before = states["second"].copy()
         release.set()
@@ -202,7 +236,7 @@ def fail_next_write(store, monkeypatch, error, *, applied):
 
 @pytest.mark.parametrize("applied", [True, False])
 def test_a_passing_store_error_runs_the_item_once(box, store, monkeypatch, applied):
-    queue = acking(box, once=True)
+    queue = acking(box)
     with working(box) as report:
         fail_next_write(store, monkeypatch, StoreError("lost", transient=True), applied=applied)
         assert not queue.enqueue(1, key="k").adopted
@@ -216,11 +250,12 @@ def test_a_failed_write_is_raised_and_starts_nothing(box, store, monkeypatch):
         with pytest.raises(EnqueueError, match="read-only"):
             queue.enqueue(1, key="k")
         queue.enqueue(2, key="next")
+        wait_for_state(queue, "next", "done")
     assert (queue.get("k"), queue.get("next").state, report.result().done) == (None, "done", 1)
 
 
 def test_ctrl_c_just_after_the_commit_does_not_strand_the_item(box, store, monkeypatch):
-    queue = acking(box, once=True)
+    queue = acking(box)
     with working(box):
         fail_next_write(store, monkeypatch, KeyboardInterrupt(), applied=True)
         with pytest.raises(KeyboardInterrupt):

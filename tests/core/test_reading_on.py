@@ -68,6 +68,14 @@ def test_items_run_once_and_in_order_across_priorities(box, reads, account):
     assert sum(map(len, reads)) >= 200
 
 
+def test_no_shard_runs_ahead_of_the_others(box, reads):
+    seen, queue = [], box.queue("q", shards=4)
+    queue.handler(lambda job: seen.append(job.payload) or Ack())
+    queue.enqueue_many(Entry(n, key=str(n)) for n in range(1000))
+    assert box.drain(concurrency=WIDTH).done == 1000
+    assert max(abs(place - n) for place, n in enumerate(seen)) < 200
+
+
 def test_damaged_newer_and_suspect_items_are_treated_as_ever(box, store, clock, reads):
     seen = []
     queue, receipts = filled(box, 300, seen)
