@@ -41,9 +41,8 @@ def take(
     return rows
 
 
-def following(store: Store, queue: str, account: str | None, last: Row, wanted: int) -> list[Row]:
+def following(store: Store, span: Span, last: Row, wanted: int) -> list[Row]:
     """The due rows that come after a sound one in its lane."""
-    span = lanes.items_of(queue, "ready", account)
     place = position.parse(last.record[span.field])
     assert place is not None
     return store.scan(lanes.after(Lane(span, place, last).until(store.now()), last), wanted)

@@ -9,7 +9,7 @@ from itertools import chain
 from outbox.errors import OutboxError
 from outbox.model.position import priority_of
 from outbox.model.record import is_sound
-from outbox.runtime import due, meta
+from outbox.runtime import due, lanes, meta
 from outbox.runtime.attempt import check_overruns
 from outbox.runtime.change import LOST, Change
 from outbox.runtime.core import Core
@@ -43,6 +43,7 @@ class Feed:
         self._core = core
         self._store = core.store
         self._account = account
+        self._ready = lanes.items_of(spec.name, "ready", account)
         self._tally = tally
         self._poll = _REMOTE_POLL_SECONDS if self._store.remote else _LOCAL_POLL_SECONDS
         local_rounds = _LOCAL_READ_AHEAD_ROUNDS if concurrency >= _LOCAL_BATCH else 0
@@ -108,7 +109,7 @@ class Feed:
     def read_on(self) -> None:
         """Replaces the rows last taken, whose claims need not have committed. Leaves odd rows to a full read."""
         taken = self._recent[-1][1]
-        for row in due.following(self._store, self.spec.name, self._account, self._ahead[-1], taken):
+        for row in due.following(self._store, self._ready, self._ahead[-1], taken):
             if is_suspect(row) or not is_sound(row.record, row.id):
                 break
             self._ahead.append(row)
@@ -118,8 +119,9 @@ class Feed:
         store, name = self._store, self.spec.name
         try:
             check_overruns(self.spec)
-            waiting = next(due.due_lanes(store, name, self._account, list), None)
-            return waiting is None and not (self._core.stopping or meta.read_paused(store, name))
+            if store.scan(self._ready, 1) and any(due.due_lanes(store, name, self._account, list)):
+                return False
+            return not (self._core.stopping or meta.read_paused(store, name))
         except OutboxError:  # `take` meets the same error, and reports it
             return False
 

@@ -66,11 +66,8 @@ def apply(
         if any(change.error for change in pending):
             time.sleep(pause)
             pause = min(pause * 2, 1)
-    if is_heard(core):
-        announce(
-            core,
-            [c.record for c in changes if c.record.get("state") == "ready" and c.landed and c not in commits],
-        )
+    if is_heard(core) and (ready := [c for c in changes if c.record.get("state") == "ready"]):
+        announce(core, [change.record for change in ready if change.landed and change not in commits])
 
 
 def apply_or_raise(core: Core, changes: Sequence[Change]) -> int:

@@ -226,12 +226,13 @@ def _update_items(cursor: sqlite3.Cursor, updates: list[tuple[Any, ...]]) -> lis
 
 
 def _where(span: Span) -> tuple[str, list[bytes]]:
-    bounds = {test: bound for test, bound in ((">=", span.start), ("<", span.end)) if bound is not None}
-    # Bound as bytes, so that a cursor made from a damaged position still points at it.
-    tests = " AND ".join(f"{span.field} {test} CAST(? AS TEXT)" for test in bounds)
-    return f"WHERE {tests}" if tests else "", [
-        bound.encode(errors="surrogateescape") for bound in bounds.values()
-    ]
+    tests, bounds = [], []
+    for test, bound in ((">=", span.start), ("<", span.end)):
+        if bound is not None:
+            # Bound as bytes, so that a cursor made from a damaged position still points at it.
+            tests.append(f"{span.field} {test} CAST(? AS TEXT)")
+            bounds.append(bound.encode("utf-8", "surrogateescape"))
+    return f"WHERE {' AND '.join(tests)}" if tests else "", bounds
 
 
 def _values(record: Record, stamp: int) -> tuple[Any, ...]:
