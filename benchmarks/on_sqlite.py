@@ -136,6 +136,9 @@ def backlog(rounds: int) -> Iterator[Result]:
         box.queue("bench").enqueue_many(Entry(PAYLOAD) for _ in range(measured["done"]))
         return float(measured["rate"])
 
+    def age_sample(box: Outbox) -> float:
+        return timed(lambda: box.admin.status(count_limit=1))  # counting rows would drown it
+
     with (
         TemporaryDirectory() as a,
         TemporaryDirectory() as b,
@@ -145,9 +148,7 @@ def backlog(rounds: int) -> Iterator[Result]:
         no_op_queue(big, LARGE_BACKLOG)
         no_op_queue(small, ITEMS)
         slow, fast = interleaved(rounds, lambda: drain_and_refill(big, a), lambda: drain_and_refill(small, b))
-        long, short = interleaved(
-            rounds * 20, lambda: timed(big.admin.status), lambda: timed(small.admin.status)
-        )
+        long, short = interleaved(rounds * 20, lambda: age_sample(big), lambda: age_sample(small))
     yield Result(
         "SQLite drain at 1,000,000", slow / fast, "x", 0.8, True, f"{slow:,.0f}/s against {fast:,.0f}/s"
     )

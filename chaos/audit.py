@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from chaos.ledger import Line
-from chaos.plan import BUDGET, DEATHS, Order
+from chaos.plan import BUDGET, DEATHS, Kind, Order
 
 Document = dict[str, Any]
 
@@ -32,7 +32,7 @@ def violations(orders: list[Order], lines: list[Line], contents: Contents) -> It
             yield f"{key}: lost"
             continue
         item = items[key]
-        for problem in (*_ending(order, item), *_runs(item, runs[key]), *_effects(item, effects[key])):
+        for problem in (*_ending(order, item), *_runs(item, runs[key]), *_effects(order, item, effects[key])):
             yield f"{key}: {problem}"
         if (key in letters) != (item["state"] == "dead"):
             yield f"{key}: {item['state']}, {'with' if key in letters else 'without'} a dead letter"
@@ -66,10 +66,10 @@ def _runs(item: Document, lines: list[Line]) -> Iterator[str]:
         yield f"done, but attempt {item['attempt']} never acked"
 
 
-def _effects(item: Document, effects: list[Document]) -> Iterator[str]:
+def _effects(order: Order, item: Document, effects: list[Document]) -> Iterator[str]:
     applied = Counter(effect["what"] for effect in effects)
     for what in ("placed", "done", "dead"):
-        expected = int(what in ("placed", item["state"]))
+        expected = int(order["kind"] != Kind.PLAIN and what in ("placed", item["state"]))
         if applied[what] != expected:
             yield f"the effect {what!r} was applied {applied[what]} times, not {expected}"
     if any(effect["what"] == "done" and effect["attempt"] != item["attempt"] for effect in effects):

@@ -11,6 +11,7 @@ DELAY_SECONDS = 2.0
 
 class Kind(StrEnum):
     QUICK = "quick"
+    PLAIN = "plain"  # has no effects, so that it can be handed over and its ack batched
     SLOW = "slow"  # runs for long enough to be killed or stopped in the handler
     LONG = "long"  # outlives its first lease
     DELAYED = "delayed"
@@ -28,7 +29,8 @@ DEATHS = {
     Kind.POISON: {"lease_expired"},
 }
 _WEIGHTS = {
-    Kind.QUICK: 84,
+    Kind.QUICK: 59,
+    Kind.PLAIN: 25,
     Kind.DELAYED: 4,
     Kind.FLAKY: 4,
     Kind.SNOOZER: 4,

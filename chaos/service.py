@@ -59,7 +59,11 @@ def place(transaction: Any, orders: list[Order]) -> None:
 
 @app.post("/orders")
 def orders() -> str:
-    place(request.get_json())
+    placing = request.get_json()
+    for order in placing:
+        if order["kind"] == Kind.PLAIN:
+            work.enqueue({"kind": Kind.PLAIN, "not_before": 0}, key=order["key"])
+    place([order for order in placing if order["kind"] != Kind.PLAIN])
     return "placed"
 
 
@@ -80,6 +84,8 @@ def _behave(job: Job[Any], kind: Kind) -> Outcome:
         os._exit(1)
     if kind is Kind.HOPELESS or (kind is Kind.FLAKY and job.attempt == 1):
         raise RuntimeError("as planned")
+    if kind is Kind.PLAIN:
+        return Ack()
     if kind is Kind.REJECTED:
         return Reject("as planned")
     if kind is Kind.SNOOZER and job.checkpoint is None:

@@ -7,7 +7,6 @@ import threading
 import pytest
 
 from outbox import Ack, Reject, Retry, Snooze
-from outbox.stores import MemoryStore
 from tests.support import dead_letter, stored, tamper
 
 TEXTS = {"nul": "a\0b", "surrogate": "a\ud800b", "emoji": "a" + "\U0001f4a5" * 500_000}
@@ -70,9 +69,9 @@ def test_a_failure_that_resists_description_is_recorded_and_spares_its_batch(box
 
 @pytest.fixture
 def repeats(store, caplog):
-    """Scales a count down on the stores where thousands of commits in a row are slow."""
+    """Scales a count down on the emulator, where thousands of commits in a row take minutes."""
     caplog.set_level(logging.CRITICAL, "outbox")
-    return lambda count: count if isinstance(store, MemoryStore) else count // 25
+    return lambda count: count // 25 if store.remote else count
 
 
 def answer(queue, outcome):
