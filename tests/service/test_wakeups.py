@@ -82,8 +82,10 @@ def test_bands_of_the_queue_win_over_the_setting_and_a_retry_moves_to_its_band(m
     assert service.tick()["repaired"] == 8
     repaired = cloud.tasks.take()
     assert sorted(task.queue for task in repaired) == sorted(expected)
-    service.deliver(repaired[0])
-    assert (repaired[0].queue, service.take_task().queue) == (urgent, bulk)
+    # The tick repairs queues in no fixed order.
+    failing = next(task for task in repaired if (body(task)["queue"], task.queue) == ("plain", urgent))
+    service.deliver(failing)
+    assert service.take_task().queue == bulk
 
 
 def test_a_transaction_wakes_only_after_it_commits(service):
