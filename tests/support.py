@@ -3,7 +3,9 @@
 import sqlite3
 import time
 import uuid
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from contextvars import copy_context
 
 import pytest
 
@@ -93,6 +95,17 @@ def crash(box, queue, id):
     writer.apply(box._core, [claim])
     assert won(claim), claim.status
     return claim.row
+
+
+@contextmanager
+def working(box, **options):
+    """Runs a standing worker in a thread that has the caller's context. Yields the future of its report."""
+    with ThreadPoolExecutor(1) as pool:
+        report = pool.submit(copy_context().run, box.work, **options)
+        try:
+            yield report
+        finally:
+            box.stop()
 
 
 def wait_until(condition, timeout=60):

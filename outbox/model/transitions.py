@@ -91,8 +91,7 @@ def settle(
 ) -> Record | None:
     if record["state"] != "leased":
         return None
-    if "lapsed" in record or "reblock" in record:
-        record = _without(record, "lapsed", "reblock")
+    record = _without(record, "lapsed", "reblock")
     if token_fence is not None:
         record = {**record, "settled_by": token_fence}
     match outcome:
@@ -186,10 +185,7 @@ def verdict_of(record: Record) -> Verdict:
 
 
 def _done(record: Record, now: int, policy: Policy, result: object) -> Record:
-    done = record.copy()
-    done["state"], done["at"] = "done", now
-    done.pop("error", None)
-    done.pop("code", None)
+    done = _without(record, "error", "code") | {"state": "done", "at": now}
     if result is not None:
         try:
             done["result"] = encode_json(result, MAX_SMALL_VALUE_BYTES, "the result")
@@ -242,8 +238,6 @@ def _noted(record: Record, now: int, event: str, error: str | None = None, code:
 
 
 def _without(record: Record, *names: str) -> Record:
-    for name in names:
-        if name in record:
-            record = record.copy()
-            del record[name]
-    return record
+    if record.keys().isdisjoint(names):
+        return record
+    return {name: value for name, value in record.items() if name not in names}

@@ -54,7 +54,7 @@ class Feed:
         self._read_at = 0.0
         self._recent: deque[tuple[float, int]] = deque()
         self._hint = math.inf
-        self._has_long_lane = False  # the last read filled its page from one shard
+        self._has_long_lane = False  # the last read filled its page from one shard of a local store
         self._prepared = False
         # One claim goes first and alone: if other workers are at the same items, that is all it costs.
         self._is_probing = self._turns is not None
@@ -98,8 +98,7 @@ class Feed:
     def may_read_on(self) -> bool:
         """Whether `read_on` would pay: the last `take` was large, and its lane seems to hold what comes next."""
         return (
-            not self._store.remote
-            and bool(self._ahead)
+            bool(self._ahead)
             and self._has_long_lane
             and self._recent[-1][1] >= _LOCAL_BATCH
             # Only a full read sees a pause or another lane, so what is added must be used up before it is dropped.
@@ -119,6 +118,7 @@ class Feed:
         store, name = self._store, self.spec.name
         try:
             check_overruns(self.spec)
+            # Mostly nothing is ready, which one scan shows sooner than a walk over the lanes.
             if store.scan(self._ready, 1) and any(due.due_lanes(store, name, self._account, list)):
                 return False
             return not (self._core.stopping or meta.read_paused(store, name))
@@ -154,7 +154,9 @@ class Feed:
         self._ahead.extend(self._due_rows(wanted))
         self._read_at = time.monotonic()
         is_full = len(self._ahead) >= wanted
-        self._has_long_lane = is_full and len({row.record["shard"] for row in self._ahead}) == 1
+        self._has_long_lane = (
+            is_full and not self._store.remote and len({row.record["shard"] for row in self._ahead}) == 1
+        )
         if is_full:
             self.look_at = 0
         elif self.is_waiting:

@@ -29,20 +29,20 @@ def notify(queue: str, priority: int) -> None:
         listener(queue, priority)
 
 
-def is_heard(core: Core) -> bool:
-    return bool(listeners) or core.services.tasks is not None
-
-
 def announce(core: Core, records: Iterable[Record]) -> None:
     """Never raises: the records have committed, and reconcile repairs a wake-up that is missing."""
     tasks = core.services.tasks
+    if tasks is None and not listeners:
+        return
     ready = [record for record in records if record["state"] == "ready" and "mailbox" not in record]
-    now = core.store.now() if ready else 0
+    if not ready:
+        return
+    now = core.store.now()
     for queue, priority in {
         (record["queue"], priority_of(record)) for record in ready if record["at"] <= now
     }:
         notify(queue, priority)
-    if tasks is not None and ready:
+    if tasks is not None:
         _arm_all(core, tasks, ready)
 
 

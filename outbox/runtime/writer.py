@@ -11,10 +11,10 @@ from outbox.model import transitions
 from outbox.model.item import view
 from outbox.model.outcomes import Obsolete, Outcome, Retry
 from outbox.model.record import Reason, Record
-from outbox.runtime.change import PENDING, UNKNOWN, Change, Transition
+from outbox.runtime.change import LANDED, PENDING, UNKNOWN, Change, Transition
 from outbox.runtime.core import Core
 from outbox.runtime.transactions import stage, transact
-from outbox.runtime.wakeups import announce, is_heard
+from outbox.runtime.wakeups import announce
 from outbox.stores.protocol import Conflict, Letter, Write
 
 PATIENCE_SECONDS = 3.0
@@ -66,8 +66,7 @@ def apply(
         if any(change.error for change in pending):
             time.sleep(pause)
             pause = min(pause * 2, 1)
-    if is_heard(core) and (ready := [c for c in changes if c.record.get("state") == "ready"]):
-        announce(core, [change.record for change in ready if change.landed and change not in commits])
+    announce(core, (c.record for c in changes if c.status == LANDED and c.record and c not in commits))
 
 
 def apply_or_raise(core: Core, changes: Sequence[Change]) -> int:

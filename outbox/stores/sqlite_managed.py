@@ -55,7 +55,7 @@ class SQLiteStore(BufferingStore):
         return self._file(span.queue).look(tables.count, span, limit) or 0
 
     def write(self, writes: Sequence[Write]) -> list[Any]:
-        queues = {writes[0].ref.queue} if len(writes) == 1 else {write.ref.queue for write in writes}
+        queues = {write.ref.queue for write in writes}
         if len(queues) == 1:
             try:
                 return self._file(queues.pop()).change(tables.commit, writes)

@@ -13,7 +13,7 @@ import pytest
 
 from outbox import Ack, EnqueueError, Outbox, Retry, StoreError
 from outbox.runtime import drain, feed, handover, wakeups
-from tests.support import wait_until
+from tests.support import wait_until, working
 
 pytestmark = pytest.mark.parametrize("store", ["memory", "sqlite", "sqlite_application"], indirect=True)
 
@@ -38,14 +38,10 @@ def states(store, monkeypatch):
 
 
 @contextmanager
-def working(box, **options):
-    with ThreadPoolExecutor(1) as pool:
-        report = pool.submit(contextvars.copy_context().run, box.work, **options)
-        try:
-            wait_until_idle()
-            yield report
-        finally:
-            box.stop()
+def idle_worker(box, **options):
+    with working(box, **options) as report:
+        wait_until_idle()
+        yield report
 
 
 def wait_until_idle():
@@ -66,7 +62,7 @@ def wait_for_state(queue, key, state):
 def test_one_write_stores_and_claims_the_item(box, states):
     queue = acking(box)
     queue.enqueue(0, key="not yet due", delay=600)
-    with working(box) as report:
+    with idle_worker(box) as report:
         assert not queue.enqueue(1, key="k", account="a").adopted
     item = queue.get("k", account="a")
     assert states["k"] == ["leased", "done"]
@@ -77,7 +73,7 @@ def test_one_write_stores_and_claims_the_item(box, states):
 def test_a_failure_is_retried_as_usual(box, states):
     queue = box.queue("q", backoff=0)
     queue.handler(lambda job: Ack() if job.attempt == 2 else Retry("not yet"))
-    with working(box):
+    with idle_worker(box):
         queue.enqueue(1, key="k")
         wait_for_state(queue, "k", "done")
     assert states["k"] == ["leased", "ready", "leased", "done"]
@@ -87,7 +83,7 @@ def test_a_repeated_key_is_adopted_and_does_not_run_again(box):
     queue = acking(box)
     queue.enqueue("first", key="k")
     box.drain()
-    with working(box) as report:
+    with idle_worker(box) as report:
         assert queue.enqueue("second", key="k").adopted
     assert (queue.get("k").payload, report.result().done) == ("first", 0)
 
@@ -102,7 +98,7 @@ def test_a_repeated_key_is_adopted_and_does_not_run_again(box):
 )
 def test_an_item_that_is_not_due_waits(box, states, options, state):
     queue = acking(box)
-    with working(box):
+    with idle_worker(box):
         queue.enqueue(1, key="k", **options)
     assert states["k"] == [state]
 
@@ -110,7 +106,7 @@ def test_an_item_that_is_not_due_waits(box, states, options, state):
 def test_it_does_not_overtake_what_another_process_enqueued(box, store, monkeypatch):
     queue, order = box.queue("q"), []
     queue.handler(lambda job: order.append(job.key) or Ack())
-    with working(box, concurrency=1):
+    with idle_worker(box, concurrency=1):
         with monkeypatch.context() as silent:
             silent.setattr(wakeups, "notify", lambda *hint: None)
             Outbox(store).queue("q").enqueue(1, key="first")
@@ -121,7 +117,7 @@ def test_it_does_not_overtake_what_another_process_enqueued(box, store, monkeypa
 
 def test_a_pause_that_the_worker_has_not_heard_of_holds(box, states, monkeypatch):
     queue = acking(box)
-    with working(box), monkeypatch.context() as silent:
+    with idle_worker(box), monkeypatch.context() as silent:
         silent.setattr(wakeups, "notify", lambda *hint: None)
         queue.pause()
         queue.enqueue(1, key="k")
@@ -131,14 +127,14 @@ def test_a_pause_that_the_worker_has_not_heard_of_holds(box, states, monkeypatch
 def test_a_worker_takes_only_the_queues_that_it_was_given(box, states):
     queue = acking(box)
     box.queue("other").handler(lambda job: Ack())
-    with working(box, queues=["other"]):
+    with idle_worker(box, queues=["other"]):
         queue.enqueue(1, key="k")
     assert states["k"] == ["ready"]
 
 
 def test_a_queue_of_the_same_name_in_another_store_is_left_alone(box):
     acking(box)
-    with working(box), Outbox("memory") as other:
+    with idle_worker(box), Outbox("memory") as other:
         acking(other).enqueue(1, key="k")
         assert other.queue("q").get("k").state == "ready"
     assert box.queue("q").get("k") is None
@@ -147,12 +143,12 @@ def test_a_queue_of_the_same_name_in_another_store_is_left_alone(box):
 @pytest.mark.parametrize("options", [{"once": True}, {"max_attempts": 1}])
 def test_an_only_attempt_is_not_spent_by_the_enqueue(box, states, options):
     queue = acking(box, **options)
-    with working(box):
+    with idle_worker(box):
         queue.enqueue(1, key="k")
     assert states["k"][0] == "ready"
 
 
-def test_a_stuck_enqueue_keeps_its_slot_but_holds_up_no_shutdown(box, store, monkeypatch):
+def test_a_stuck_enqueue_keeps_its_slot_but_holds_up_no_shutdown(box, store, clock, monkeypatch):
     monkeypatch.setattr(drain, "SHUTDOWN_GRACE_SECONDS", 0.1)
     queue, stuck, release, write = acking(box), threading.Event(), threading.Event(), store.write
 
@@ -163,7 +159,7 @@ def test_a_stuck_enqueue_keeps_its_slot_but_holds_up_no_shutdown(box, store, mon
         return write(writes)
 
     with ThreadPoolExecutor(1) as producer:
-        with working(box, concurrency=1) as report:
+        with idle_worker(box, concurrency=1) as report:
             monkeypatch.setattr(store, "write", slow)
             enqueued = producer.submit(queue.enqueue, 1, key="slow")
             assert stuck.wait(60)
@@ -172,15 +168,14 @@ def test_a_stuck_enqueue_keeps_its_slot_but_holds_up_no_shutdown(box, store, mon
         assert (report.result().done, enqueued.done()) == (0, False)
         release.set()
     assert not enqueued.result().adopted
-    real = store.now
-    monkeypatch.setattr(store, "now", lambda: real() + 61_000_000)
+    clock.advance(61)
     assert [item.key for item in box.reconcile().requeued] == ["slow"]
 
 
 def test_a_full_worker_takes_nothing(box, states):
     queue, release = box.queue("q"), threading.Event()
     queue.handler(lambda job: release.wait(60) and Ack())
-    with working(box, concurrency=1):
+    with idle_worker(box, concurrency=1):
         queue.enqueue(1, key="first")
         wait_until_idle()
         queue.enqueue(2, key="second")
@@ -193,7 +188,7 @@ def test_a_full_worker_takes_nothing(box, states):
 def test_a_stopping_worker_takes_nothing(box, states):
     queue, release = box.queue("q"), threading.Event()
     queue.handler(lambda job: release.wait(60) and Ack())
-    with working(box):
+    with idle_worker(box):
         queue.enqueue(1, key="first")
         box.stop()
         wait_until_idle()
@@ -206,7 +201,7 @@ def test_the_handler_has_the_workers_context_and_not_the_enqueuers(box, states):
     who, queue = contextvars.ContextVar("who"), box.queue("q")
     queue.handler(lambda job: Ack(result=who.get()))
     who.set("worker")
-    with working(box):
+    with idle_worker(box):
         who.set("request")
         queue.enqueue(1, key="k")
     assert (states["k"][0], queue.get("k").result) == ("leased", "worker")
@@ -215,7 +210,7 @@ def test_the_handler_has_the_workers_context_and_not_the_enqueuers(box, states):
 def test_the_timeout_holds(box, states):
     queue, release = box.queue("q", timeout=0.05, backoff=600), threading.Event()
     queue.handler(lambda job: release.wait(60))
-    with working(box):
+    with idle_worker(box):
         queue.enqueue(1, key="k")
         item = wait_for_state(queue, "k", "ready")
     release.set()
@@ -237,7 +232,7 @@ def fail_next_write(store, monkeypatch, error, *, applied):
 @pytest.mark.parametrize("applied", [True, False])
 def test_a_passing_store_error_runs_the_item_once(box, store, monkeypatch, applied):
     queue = acking(box)
-    with working(box) as report:
+    with idle_worker(box) as report:
         fail_next_write(store, monkeypatch, StoreError("lost", transient=True), applied=applied)
         assert not queue.enqueue(1, key="k").adopted
     assert (queue.get("k").state, report.result().done) == ("done", 1)
@@ -245,7 +240,7 @@ def test_a_passing_store_error_runs_the_item_once(box, store, monkeypatch, appli
 
 def test_a_failed_write_is_raised_and_starts_nothing(box, store, monkeypatch):
     queue = acking(box)
-    with working(box) as report:
+    with idle_worker(box) as report:
         fail_next_write(store, monkeypatch, StoreError("read-only"), applied=False)
         with pytest.raises(EnqueueError, match="read-only"):
             queue.enqueue(1, key="k")
@@ -256,7 +251,7 @@ def test_a_failed_write_is_raised_and_starts_nothing(box, store, monkeypatch):
 
 def test_ctrl_c_just_after_the_commit_does_not_strand_the_item(box, store, monkeypatch):
     queue = acking(box)
-    with working(box):
+    with idle_worker(box):
         fail_next_write(store, monkeypatch, KeyboardInterrupt(), applied=True)
         with pytest.raises(KeyboardInterrupt):
             queue.enqueue(1, key="k")
@@ -265,7 +260,7 @@ def test_ctrl_c_just_after_the_commit_does_not_strand_the_item(box, store, monke
 
 def test_a_forked_child_has_no_worker_to_hand_to(box):
     acking(box)
-    with working(box):
+    with idle_worker(box):
         child = os.fork()
         if not child:
             os._exit(len(handover.takers))
@@ -287,7 +282,7 @@ def test_racing_producers_neither_repeat_an_item_nor_overfill_the_worker(box):
         queue.enqueue(number, key=str(number // 2))
         threading.Event().wait(0.01)
 
-    with working(box, concurrency=3) as report, ThreadPoolExecutor(6) as producers:
+    with idle_worker(box, concurrency=3) as report, ThreadPoolExecutor(6) as producers:
         list(producers.map(produce, range(400)))
         ran = Counter(runs.get(timeout=60) for _ in range(200))
     assert ran == Counter(map(str, range(200)))

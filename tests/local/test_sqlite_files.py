@@ -4,7 +4,6 @@ import sqlite3
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 
@@ -12,7 +11,7 @@ from outbox import Ack, ConfigError, Entry, Outbox, StoreError
 from outbox.runtime import feed, wakeups
 from outbox.stores import sqlite_tables
 from tests.local.support import APP, contents, queue_file, sql, write_lock
-from tests.support import wait_until
+from tests.support import wait_until, working
 
 GARBAGE = b"this is not a database " * 500
 
@@ -28,16 +27,6 @@ def jobs(project):
 def file(project):
     project.store.mkdir()
     return queue_file(project.store)
-
-
-@contextmanager
-def working(box, **options):
-    with ThreadPoolExecutor(1) as pool:
-        report = pool.submit(box.work, **options)
-        try:
-            yield report
-        finally:
-            box.stop()
 
 
 def moved_aside(project):
