@@ -221,3 +221,21 @@ def suspend_blindly(record, now, calls, suspended=transitions._suspended):
 def test_the_machine_fails_without_a_workflows_rule(removal, complaint, monkeypatch):
     monkeypatch.setattr(*removal)
     check_complaint(partial(Workflows, "memory"), complaint)
+
+
+def overtake_a_parent_at_each_commit():
+    """The child ends while its parent is stalled. Random steps seldom stall it just before it suspends."""
+    for point in range(8):
+        machine = Workflows("memory")
+        try:
+            machine.declare(limited=[False] * 3, batch_wait=0, backlog=[(["step"], None)] * 2)
+            machine.overtake(["plain", [["ack", None, None]]], ("stalls", point), signals=False)
+        finally:
+            machine.teardown()
+
+
+def test_a_parent_goes_on_whose_child_ended_before_it_suspended(monkeypatch):
+    overtake_a_parent_at_each_commit()
+    monkeypatch.setattr(*chores_without("counts"))
+    with pytest.raises(AssertionError, match="still suspended"):
+        overtake_a_parent_at_each_commit()
