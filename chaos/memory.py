@@ -12,8 +12,10 @@ from chaos.ledger import Worker
 
 _ALLOWED_GROWTH_MB = 4
 _LEAST_STARTS = 1000
-# A worker's memory grows fastest while it is young, so until this many starts it may grow by twice as much.
-_STARTS_TO_SETTLE = 10_000
+
+# glibc keeps freed memory for each thread, in a cache and an arena. Those fill so slowly that they look like a leak,
+# so the workers run without them.
+ENVIRON = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.arena_max=1"}
 
 
 class Sample(NamedTuple):
@@ -30,8 +32,7 @@ class Trend(NamedTuple):
     @property
     def is_growing(self) -> bool:
         """The first quarter is its warm-up."""
-        allowed = _ALLOWED_GROWTH_MB * (2 if self.starts < _STARTS_TO_SETTLE else 1)
-        return self.quarters[-1] - self.quarters[1] > allowed
+        return self.quarters[-1] - self.quarters[1] > _ALLOWED_GROWTH_MB
 
     def __str__(self) -> str:
         return f"{', '.join(f'{each:.1f}' for each in self.quarters)} MB, by quarter of {self.starts} starts"

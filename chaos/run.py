@@ -64,7 +64,7 @@ def run(
         log = folder / "gunicorn.log"
         with (
             ledger,
-            fleet.serving(target.services, target.environ, log),
+            fleet.serving(target.services, target.environ | memory.ENVIRON, log),
             memory.sampling(ledger.living) as samples,
         ):
             struck = _storm(fleet, target, producers, planner, slices, deadline, tell)

@@ -303,7 +303,7 @@ def test_the_audit_counts_a_burst_by_its_claims():
     ids=["warms up", "one spike", "keeps 1 kB for each item"],
 )
 def test_the_audit_reports_memory_that_grows(megabytes, is_growing):
-    samples = [memory.Sample(starts, megabytes(starts)) for starts in range(0, 10_100, 100)]
+    samples = [memory.Sample(starts, megabytes(starts)) for starts in range(0, 10_000, 100)]
     assert memory.trend(samples).is_growing == is_growing
     assert memory.trend(samples[:5]) is None
 
