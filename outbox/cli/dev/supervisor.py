@@ -90,7 +90,10 @@ def _listen(port: int | None, default: int, what: str) -> socket.socket:
 
 
 class _Supervisor:
-    """Everything happens in the main thread: signals and the other threads only post calls to `_events`."""
+    """Everything happens in the main thread: the other threads only post calls to `_events`.
+
+    A signal handler must not post there, since the main thread may be holding the queue's lock.
+    """
 
     def __init__(self, plan: Plan, held: ExitStack, cloud: Cloud | None) -> None:
         self._plan = plan if cloud is None else replace(plan, environ=cloud.environ)
