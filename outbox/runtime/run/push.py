@@ -24,7 +24,7 @@ from outbox.runtime.settle.report import Report
 from outbox.runtime.write import writer
 from outbox.runtime.write.follow_up import place_unplaced
 from outbox.runtime.write.wakeups import REQUEST_MARGIN_SECONDS, ensure_task, request_seconds
-from outbox.stores.protocol import ITEMS, Ref, Row
+from outbox.stores.protocol import ITEMS, Ref, Row, same_version
 
 # After a crash many items are woken together, and a short wait for the crash guard spares Cloud Tasks a burst of
 # refusals. A suspect's delivery waits longer, because its retry would find the process busy again.
@@ -107,9 +107,8 @@ async def _verdict(runner: Runner, spec: QueueSpec, id: str, wakeup: Wakeup | No
     if wakeup and row.record["state"] == "ready" and row.record["fence"] != wakeup.fence:
         return Verdict.STALE
     if wakeup and spec.batch and row.record["state"] == "leased":
-        return (
-            Verdict.STALE
-        )  # most of a batch's tasks find this, and need not come back: the tick recovers a crash
+        # Most of a batch's tasks find this, and need not come back: the tick recovers a crash.
+        return Verdict.STALE
     purpose: Purpose = "start" if wakeup else "by_id"
     claim = plan_claim(spec, row, now, pause, purpose)
     if claim is Verdict.EARLY and wakeup:
@@ -147,6 +146,9 @@ async def _deliver_batch(runner: Runner, feed: BatchFeed, own: Row, wakeup: Wake
             await other
             return None
         try:
+            # An earlier batch may have taken the item since it was read. It must not count towards this one.
+            if not same_version(own, *core.store.read([Ref(ITEMS, spec.name, own.id)])):
+                return None
             if claims := feed.take(1, runner.permit):
                 results = await feed.claim(runner, claims)
         finally:

@@ -13,6 +13,7 @@ from outbox.testing.kits import StackKit
 from tests.support import Connection, on_every_store, wait_until
 from tests.support.internals import skip
 from tests.support.lines import gates
+from tests.support.service import ago, body
 from tests.support.workflows import drain_all
 
 
@@ -314,11 +315,36 @@ def test_in_push_a_batch_starts_at_its_size_or_after_its_wait_with_no_tick(kit):
     fill(queue, range(25))
     kit.serve(box)
     wait_until(lambda: len(list(queue.items(state="done"))) == 20)
-    wait_until(lambda: len(kit.tasks.live()) == 5)
+    # An item that was put off just as a batch took it keeps a spare task, so the tasks cannot be counted.
+    waiting = {item.id for item in queue.items(state="ready")}
+    wait_until(lambda: waiting <= {body(task)["id"] for task in kit.tasks.live() if body(task)["counter"]})
     assert sorted(batches) == [list(range(10)), list(range(10, 20))]
     kit.advance(3600)
     wait_until(lambda: not kit.tasks.live())
     assert batches[2:] == [list(range(20, 25))]
+
+
+@pytest.mark.parametrize(("left", "next_batches"), [(6, [[4, 5, 6, 7]]), (2, [])])
+def test_in_push_an_item_that_another_delivery_took_does_not_shorten_or_hasten_a_batch(
+    service, monkeypatch, left, next_batches
+):
+    queue, batches = batched(service.box, wait=3600)
+    fill(queue, range(4), at=ago(7200))
+    fill(queue, range(4, 4 + left))
+    tasks = {queue.get(id=body(task)["id"]).payload: task for task in service.stack.tasks.take()}
+    now = service.store.now
+
+    def overtaken():
+        """A delivery asks the time just after it has read its item."""
+        monkeypatch.setattr(service.store, "now", now)
+        with ThreadPoolExecutor() as pool:
+            assert pool.submit(service.deliver, tasks[1]).result() == (200, "done")
+        return now()
+
+    monkeypatch.setattr(service.store, "now", overtaken)
+    service.deliver(tasks[0])
+    service.deliver(tasks[4])
+    assert list(map(sorted, batches)) == [[0, 1, 2, 3], *next_batches]
 
 
 def test_in_push_a_failure_is_split_and_a_limit_is_kept_with_no_tick(kit):
