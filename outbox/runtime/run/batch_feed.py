@@ -50,10 +50,8 @@ class BatchFeed(Feed):
                 self._ready = lanes.items_of(spec.name, "ready", owner)
         self._others: list[Row] = []  # those that go with the leader that was last taken
         self._unparked: list[Row] = []  # those that join the line if it does
-        self._awaited: tuple[float, float] = (
-            0,
-            0,
-        )  # when a batch will be ripe, by the store's clock and by ours
+        # When a batch will be ripe, by the store's clock and by ours.
+        self._awaited: tuple[float, float] = (0, 0)
 
     @property
     def is_worth_waiting_for(self) -> bool:

@@ -37,9 +37,8 @@ class Feed:
 
     def __init__(self, report: Report, spec: QueueSpec, account: str | None, concurrency: int) -> None:
         self.spec = spec
-        self.look_at = (
-            math.inf
-        )  # the store's time at which a read is worth a try, even if nothing has changed
+        # The store's time at which a read is worth a try, even if nothing has changed.
+        self.look_at = math.inf
         self.is_reserved = False  # items are due, but another worker is reading them or has reserved them
         self.is_refused = False  # items are due that this process cannot start for now
         self.skipped_ids: set[str] = set()

@@ -77,9 +77,8 @@ class Workflow:
         self._new_names: set[str] = set()
         self._awaited: list[Awaited] = []
         self._under_way = 0  # calls
-        self._idle: Future[None] = (
-            Future()
-        )  # ends when none is under way, and is replaced when the next begins
+        # Ends when no call is under way, and is replaced when the next begins.
+        self._idle: Future[None] = Future()
         self._idle.set()
         self._has_recorded = self._is_closed = False
         # All records are written with the item, so two at once could only conflict.
