@@ -383,6 +383,7 @@ def test_a_child_that_ends_twice_counts_once(box, clock):
         return Ack(run)
 
     parents = start(box, children, [Entry(0, key="twice"), Entry(0, key="late", delay=7200)])
+    parents.run("p")  # in a drain the child could start first, and its stall would end the parent's lease too
     box.drain()
     box.drain()
     assert (runs, parents.get("p").state) == ({"twice": 2}, "suspended")
